@@ -1,0 +1,1 @@
+"""Measurements on images: NEMA figures, brain regions, quality and paired tests."""

@@ -1,0 +1,1 @@
+"""The Modular GAN's blocks, modules, discriminators and weights."""

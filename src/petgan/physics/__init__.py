@@ -1,0 +1,1 @@
+"""Projection, noise, corrections and rebinning."""

@@ -1,0 +1,1 @@
+"""Phantoms, acquisition and artefacts."""
