@@ -1,0 +1,6 @@
+"""`python -m petgan`."""
+
+from petgan.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""What the commands share: the console, progress bars and common options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+# Markup is off, so users' text stays text. Style with `style=` or `rich.text.Text`.
+console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class DeviceName(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace an earlier result. Other files in its folder are kept.")
+]
+Device = Annotated[
+    DeviceName, typer.Option("--device", help="Where to compute. auto takes a CUDA GPU if there is one.")
+]
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal, nothing in a log. Call what it yields with the fraction done."""
+    if not console.is_terminal:
+        yield lambda fraction: None
+        return
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, refresh_per_second=5) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda fraction: bar.update(task, total=1.0, completed=fraction)
