@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 
@@ -70,3 +70,13 @@ class Sinogram:
     def corrected(self) -> Array:
         trues = self.values if self.background is None else self.values - self.background
         return np.asarray(trues if self.multiplier is None else trues * self.multiplier, np.float32)
+
+    def slab(self, first: int, stop: int) -> Sinogram:
+        """A view of planes `first` up to `stop`. The scan's facts, its position included, stay as they are."""
+        values, multiplier, background = (
+            None if array is None else np.broadcast_to(array, self.geometry.shape)[first:stop]
+            for array in (self.values, self.multiplier, self.background)
+        )
+        assert values is not None
+        geometry = replace(self.geometry, planes=len(values))
+        return replace(self, values=values, geometry=geometry, multiplier=multiplier, background=background)

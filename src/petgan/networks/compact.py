@@ -1,0 +1,167 @@
+"""The compact generator: both modules, in 3D, small enough for a laptop.
+
+It has no additive biases and only rectified linear units, so scaling its inputs scales its output, exactly and
+locally: a hot spot does not change how the rest of the image is treated. The acquisition and the style therefore
+act as gains on the features.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv3d, linear
+
+CHANNELS = 5
+CONDITIONS = 9
+CELL = (2, 8, 8)  # sizes must be multiples of this
+_EMBEDDING = 32
+Size = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class CompactConfig:
+    widths: tuple[int, int, int] = (64, 96, 96)  # of each U-Net's three levels
+    unets: int = 2
+    style_width: int = 32
+    style_blocks: int = 3
+    style: bool = True
+    modules: int = 2
+    latent: int = 1024
+
+
+# Features are stored with channels innermost, the layout that CPUs and tensor cores want.
+
+
+class Convolution(nn.Module):
+    """Its weight is a plain matrix, which the Muon optimiser needs."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: Size, stride: Size = (1, 1, 1), gain: float = 1.0) -> None:
+        super().__init__()
+        self.kernel, self.stride = kernel, stride
+        bound = gain * math.sqrt(3 / (inputs * math.prod(kernel)))
+        self.weight = nn.Parameter(torch.empty(outputs, math.prod(kernel) * inputs).uniform_(-bound, bound))
+
+    def forward(self, features: Tensor, input_gains: Tensor | None = None) -> Tensor:
+        weight = self.weight.view(len(self.weight), *self.kernel, -1)
+        weight = (weight if input_gains is None else weight * input_gains).movedim(-1, 1)
+        padding = [(size - step) // 2 for size, step in zip(self.kernel, self.stride, strict=True)]
+        return conv3d(features, weight, None, self.stride, padding)
+
+
+class Expansion(nn.Module):
+    """A transposed convolution whose kernel equals its stride."""
+
+    def __init__(self, inputs: int, outputs: int, stride: Size, gain: float) -> None:
+        super().__init__()
+        self.stride, bound = stride, gain * math.sqrt(3 / inputs)
+        self.weight = nn.Parameter(torch.empty(math.prod(stride) * outputs, inputs).uniform_(-bound, bound))
+
+    def forward(self, features: Tensor) -> Tensor:
+        batch, _, *size = features.shape
+        cells = linear(features.movedim(1, -1), self.weight).view(batch, *size, *self.stride, -1)
+        larger = (n * step for n, step in zip(size, self.stride, strict=True))
+        return cells.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(batch, *larger, -1).movedim(-1, 1)
+
+
+class StyledBlock(nn.Module):
+    """A residual pair of convolutions, within planes and then across them, with the style's gains in between."""
+
+    def __init__(self, width: int, depth: int = 3) -> None:
+        super().__init__()
+        self.within = Convolution(width, width, (1, 3, 3), gain=math.sqrt(2))
+        self.across = Convolution(width, width, (depth, 1, 1), gain=0.25)
+        self.gains = nn.Linear(_EMBEDDING, width)
+
+    def forward(self, features: Tensor, style: Tensor) -> Tensor:
+        hidden, gains = self.within(features).relu_(), 1 + self.gains(style)
+        if len(gains) == 1:  # cheaper on the weights
+            return self.across(hidden, gains[0]).add_(features)
+        return self.across(hidden * gains[..., None, None, None]).add_(features)
+
+
+class UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...]) -> None:
+        super().__init__()
+        width, *deeper = widths
+        self.first, self.last = (StyledBlock(width, 3 if deeper else 1) for _ in range(2))
+        self.inner = UNet(tuple(deeper)) if deeper else None
+        if deeper:
+            self.down = Convolution(width, deeper[0], (1, 2, 2), (1, 2, 2))
+            self.up = Expansion(deeper[0], width, (1, 2, 2), gain=0.25)
+
+    def forward(self, features: Tensor, style: Tensor) -> Tensor:
+        features = self.first(features, style)
+        if self.inner is not None:
+            features = features + self.up(self.inner(self.down(features), style))
+        return self.last(features, style)
+
+
+class Module1(nn.Module):
+    """A cascade of U-Nets on cells of 2 x 2 x 2 voxels."""
+
+    def __init__(self, config: CompactConfig) -> None:
+        super().__init__()
+        self.encoder = Convolution(CHANNELS, config.widths[0], (2, 4, 4), (2, 2, 2))
+        self.unets = nn.ModuleList(UNet(config.widths) for _ in range(config.unets))
+        self.decoder = Expansion(config.widths[0], 1, (2, 2, 2), gain=0.02)
+
+    def forward(self, inputs: Tensor, acquisition: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.encoder(inputs)
+        for unet in self.unets:
+            features = unet(features, acquisition)
+        return self.decoder(features), features
+
+
+class Module2(nn.Module):
+    """C-Encoder, FC-Block, styled blocks and C-Decoder, on cells of 2 x 2 pixels."""
+
+    def __init__(self, config: CompactConfig) -> None:
+        super().__init__()
+        width = config.style_width
+        self.encoder = Convolution(CHANNELS + 1, width, (1, 4, 4), (1, 2, 2))
+        self.context = Expansion(config.widths[0], width, (2, 1, 1), gain=0.5)
+        self.mapping = _mapping(config.latent, 3) if config.style else None
+        self.blocks = nn.ModuleList(StyledBlock(width) for _ in range(config.style_blocks))
+        self.decoder = Expansion(width, 1, (1, 2, 2), gain=0.02)
+
+    def forward(self, inputs: Tensor, context: Tensor, acquisition: Tensor, latent: Tensor) -> Tensor:
+        style = acquisition if self.mapping is None else acquisition + self.mapping(latent)
+        features = self.encoder(inputs).add_(self.context(context))
+        for block in self.blocks:
+            features = block(features, style)
+        return self.decoder(features)
+
+
+class CompactGenerator(nn.Module):
+    def __init__(self, config: CompactConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.acquisition = _mapping(CONDITIONS, 2)
+        self.module1 = Module1(config)
+        self.module2 = Module2(config) if config.modules == 2 else None
+
+    def forward(self, inputs: Tensor, conditions: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
+        """Each module's image, (batch, 1, z, y, x), from the channels and conditions of `recon.gan.Evidence`."""
+        early, middle, late, noise, level = inputs.unbind(1)
+        channels = torch.stack([2 * early - level, 2 * (middle - early), 2 * (late - middle), noise, level / 2], -1)
+        acquisition = self.acquisition(conditions)
+        change, context = self.module1(channels.movedim(-1, 1), acquisition)
+        coarse = early[:, None] + change
+        if self.module2 is None:
+            return coarse, coarse
+        channels = torch.cat([channels.to(change.dtype), 2 * change.movedim(1, -1)], -1)
+        return coarse, coarse + self.module2(channels.movedim(-1, 1), context, acquisition, latent)
+
+    def matrix_parameters(self) -> list[nn.Parameter]:
+        """The hidden convolutions' weights, for Muon."""
+        layers = (layer for name, layer in self.named_modules() if not name.endswith("decoder"))
+        return [layer.weight for layer in layers if isinstance(layer, Convolution | Expansion)]
+
+
+def _mapping(inputs: int, depth: int) -> nn.Sequential:
+    """Fully connected layers that lead to a style."""
+    hidden = (layer for _ in range(depth - 1) for layer in (nn.SiLU(), nn.Linear(_EMBEDDING, _EMBEDDING)))
+    return nn.Sequential(nn.Linear(inputs, _EMBEDDING), *hidden)

@@ -1,0 +1,184 @@
+"""Seeded training objects. None comes from a patient or from test data.
+
+Each generator takes voxel centres and a random generator, and gives a `Phantom` whose typical bright tissue is about 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from petgan.geometry import Array, Coordinates
+from petgan.physics.blur import blur
+from petgan.simulation.anatomy import BRAIN_CENTRE_LPS_MM, Tissue, head
+from petgan.simulation.fields import Axes, open_grid, random_field, random_turn
+
+
+@dataclass(frozen=True, eq=False)
+class Phantom:
+    activity: Array  # (z, y, x)
+    density: Array  # attenuation relative to water
+
+
+def log_uniform(rng: Generator, low: float, high: float) -> float:
+    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+
+def brain(axes: Axes, rng: Generator) -> Phantom:
+    """The atlas, flipped, turned, scaled and warped, with random uptake, lesions and sometimes blur."""
+    upright = rng.random() < 0.65
+    turn = random_turn(rng, 10 if upright else 120) * rng.uniform(0.92, 1.16, 3) * (rng.choice((-1, 1)), 1, 1)
+    offset_mm = turn @ (*rng.normal(0, 3, 2), np.clip(rng.normal(0, 24), -70, 62))
+    x, y, z = BRAIN_CENTRE_LPS_MM + offset_mm
+    labels = torch.from_numpy(head(axes, rng, turn, (x, y, z), warp=rng.uniform(0.5, 1.3))).long()
+    uptake, density = torch.zeros(12), torch.ones(12)
+    outer = rng.uniform(0.04, 0.25) * (rng.random() < 0.7)
+    uptake[[Tissue.SOFT, Tissue.SKULL]] = torch.tensor([outer, outer * rng.uniform(0, 0.5)]).float()
+    uptake[[Tissue.CSF, Tissue.VESSEL]] = torch.tensor([0.08 * rng.random() ** 6, rng.uniform(0, 0.3)]).float()
+    white = 0.26 * np.exp(rng.normal(0, 0.14)) if rng.random() < 0.88 else log_uniform(rng, 0.1, 2)
+    uptake[[Tissue.GREY, Tissue.WHITE]] = torch.tensor([1, white]).float() / max(white, 1)
+    density[[Tissue.AIR, Tissue.SKULL]] = torch.tensor([0, 1.45])
+    activity = uptake[labels]
+    activity *= random_field(axes, log_uniform(rng, 10, 40), rng).mul_(0.2 * rng.random() ** 2).exp_()
+    if rng.random() < 0.65:
+        _add_lesions(activity, (labels == Tissue.GREY) | (labels == Tissue.WHITE), axes, rng)
+    if rng.random() < 0.03:  # printed and stacked phantoms repeat one slice over several mm
+        step = int(rng.integers(3, 9))
+        activity = activity[torch.arange(len(activity)) // step * step]
+    return Phantom(_sometimes_blurred(activity, axes, rng, 0.07), density[labels].numpy())
+
+
+def _add_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator) -> None:
+    for _ in range(rng.integers(1, 8)):
+        kind, centre_mm = rng.choice(("hot", "cold", "dim"), p=(0.5, 0.25, 0.25)), _point_in(tissue, axes, rng)
+        diameter_mm = log_uniform(rng, *{"hot": (4, 24), "cold": (6, 32), "dim": (14, 60)}[kind])
+        box, distance = _solid(axes, centre_mm, diameter_mm / 2 * rng.uniform(0.8, 1.25, 3), rng)
+        if kind == "dim":
+            activity[box] *= torch.where(distance < 1, rng.uniform(0.45, 0.85) if rng.random() < 0.8 else 1.4, 1)
+        else:
+            hot = log_uniform(rng, 1.3, 4 if rng.random() < 0.9 else 20)
+            activity[box].masked_fill_(distance < 1, hot if kind == "hot" else 0.2 * rng.random() ** 4)
+
+
+def inserts(axes: Axes, rng: Generator) -> Phantom:
+    """A uniform body, plain or with spheres and rods, some of them with walls."""
+    body = _body(axes, rng)
+    activity = body.float()
+    strongest = log_uniform(rng, 3, 16)
+    for _ in range(0 if rng.random() < 0.15 else rng.integers(2, 22)):
+        kind = rng.choice(("hot", "cold", "rod"), p=(0.72, 0.18, 0.1))
+        radius_mm = log_uniform(rng, 3 if kind == "hot" else 6, 22)
+        radii_mm = np.array([500 if kind == "rod" else radius_mm, radius_mm, radius_mm])
+        box, distance = _solid(axes, _point_in(body, axes, rng), radii_mm, None)
+        value = strongest * rng.uniform(0.5, 1) if kind == "hot" or (kind == "rod" and rng.random() < 0.3) else 0
+        activity[box].masked_fill_(distance < 1, 0 if rng.random() < 0.5 else value)
+        activity[box].masked_fill_(distance < 1 - 1 / radius_mm, value)
+    return Phantom((activity * body).numpy(), body.float().numpy())
+
+
+def shapes(axes: Axes, rng: Generator) -> Phantom:
+    """Overlapping, textured organs in a body, with a few hot spots."""
+    body = _body(axes, rng)
+    activity, density = body * rng.uniform(0.1, 0.7), body.float()
+    for _ in range(rng.integers(4, 30)):
+        size_mm = log_uniform(rng, 3, 60)
+        box, distance = _solid(axes, _point_in(body, axes, rng), size_mm * np.exp(rng.normal(0, 0.35, 3)), rng)
+        value = log_uniform(rng, 0.1, 3) if size_mm > 15 else log_uniform(rng, 0.5, 8 if rng.random() < 0.9 else 50)
+        inside = ((1 - distance) * size_mm / log_uniform(rng, 0.3, 6)).clamp_(0, 1)
+        activity[box] += inside * (value - activity[box])
+        density[box].masked_fill_((distance < 1) & (value < 0.2), 0.3)
+    activity *= _octaves(axes, rng).mul_(0.3 * rng.random()).exp_()
+    return Phantom(_sometimes_blurred(activity * body, axes, rng, 0.3), (density * body).numpy())
+
+
+def fractal(axes: Axes, rng: Generator) -> Phantom:
+    """Fractional Brownian texture, continuous or cut into a few levels."""
+    body, field = _body(axes, rng), _octaves(axes, rng)
+    if rng.random() < 0.5:
+        activity = field.mul_(rng.uniform(0.15, 0.8)).exp_() * 0.7
+    else:
+        cuts = torch.from_numpy(np.sort(rng.normal(0, 0.7, rng.integers(1, 4)))).float()
+        levels = np.r_[1, rng.random(len(cuts)) ** 2]
+        activity = torch.from_numpy(rng.permutation(levels)).float()[torch.bucketize(field, cuts)]
+    return Phantom((activity * body).numpy(), body.float().numpy())
+
+
+def sheets(axes: Axes, rng: Generator) -> Phantom:
+    """A bright folded sheet, with different uptake on its two sides."""
+    body, scale_mm = _body(axes, rng), log_uniform(rng, 4, 14)
+    field = random_field(axes, scale_mm, rng).add_(random_field(axes, scale_mm / 2, rng), alpha=0.3)
+    sides = torch.where(field > 0, rng.uniform(0.1, 0.5), 0.3 * rng.random() ** 3)
+    activity = sides.masked_fill_((field + rng.uniform(0, 0.8)).abs() < rng.uniform(1.2, 3.5) / scale_mm, 1)
+    return Phantom(_sometimes_blurred(activity * body, axes, rng, 0.15), body.float().numpy())
+
+
+def sources(axes: Axes, rng: Generator) -> Phantom:
+    """Points and lines, in air or in a faint body."""
+    body = _body(axes, rng)
+    faint = log_uniform(rng, 1e-3, 0.05) * (rng.random() < 0.5)
+    activity, smallest_mm = body * faint, 0.9 * max(_voxel_mm(axes))
+    for _ in range(int(log_uniform(rng, 1, 25))):
+        radius_mm = smallest_mm * log_uniform(rng, 1, 4)
+        radii_mm = np.array([500 if rng.random() < 0.15 else radius_mm, radius_mm, radius_mm])
+        box, distance = _solid(axes, _point_in(body, axes, rng), radii_mm, None)
+        activity[box].masked_fill_(distance < 1, rng.uniform(0.5, 2))
+    return Phantom(activity.numpy(), (body * float(faint > 0)).numpy())
+
+
+GENERATORS: dict[str, Callable[[Axes, Generator], Phantom]] = {
+    generator.__name__: generator for generator in (brain, inserts, shapes, fractal, sheets, sources)
+}
+
+
+def _body(axes: Axes, rng: Generator) -> Tensor:
+    """An upright cylinder with a rounded outline that nearly fills the axes, and sometimes ends within them."""
+    z, y, x = open_grid(axes)
+    power, (half_y, half_x) = rng.choice((2, 2, rng.uniform(2, 4))), (axis.max() for axis in axes[1:])
+    share = rng.uniform(0.8, 0.95)
+    shift_y, shift_x = rng.uniform(-1, 1, 2) * (0.97 - share)
+    outline = ((y / half_y - shift_y) / share).abs() ** power + ((x / half_x - shift_x) / share).abs() ** power
+    end_mm = rng.uniform(0.2, 1) * axes[0].max() + 1 if rng.random() < 0.3 else np.inf
+    return (outline < 1) & (z * int(rng.choice((-1, 1))) <= end_mm)
+
+
+def _point_in(region: Tensor, axes: Axes, rng: Generator) -> Coordinates:
+    for _ in range(50):
+        index = tuple(int(rng.integers(n)) for n in region.shape)
+        if region[index]:
+            break
+    return np.array([axis[i] for axis, i in zip(axes, index, strict=True)]) + rng.uniform(-0.2, 0.2, 3)
+
+
+def _solid(
+    axes: Axes, centre_mm: Coordinates, radii_mm: Coordinates, rng: Generator | None
+) -> tuple[tuple[slice, ...], Tensor]:
+    """A box around an ellipsoid, and the distance in it, 1 on the surface. With `rng` it is turned and lumpy."""
+    reach_mm = radii_mm + 3 if rng is None else np.full(3, 1.4 * radii_mm.max() + 3)
+    box = tuple(slice(*np.searchsorted(a, (c - r, c + r))) for a, c, r in zip(axes, centre_mm, reach_mm, strict=True))
+    local = [axis[part] - centre for axis, part, centre in zip(axes, box, centre_mm, strict=True)]
+    z, y, x = open_grid(local)
+    matrix = (np.eye(3) if rng is None else random_turn(rng, 120)) / radii_mm[:, None]
+    distance = torch.stack([(b * y + c * x + a * z).square_() for a, b, c in matrix]).sum(0).sqrt_()
+    if rng is not None:
+        distance += random_field(local, max(0.7 * radii_mm.mean(), 2), rng) * (0.15 * rng.random() ** 2)
+    return box, distance
+
+
+def _octaves(axes: Axes, rng: Generator) -> Tensor:
+    scales_mm = log_uniform(rng, 2, 5) * 2.0 ** np.arange(4)
+    gains = scales_mm ** rng.uniform(0.2, 1.2)
+    parts = (random_field(axes, s, rng) * g for s, g in zip(scales_mm, gains / np.linalg.norm(gains), strict=True))
+    return sum(parts, torch.zeros(()))
+
+
+def _voxel_mm(axes: Axes) -> list[float]:
+    return [float(axis[1] - axis[0]) if len(axis) > 1 else 1.0 for axis in axes]
+
+
+def _sometimes_blurred(activity: Tensor, axes: Axes, rng: Generator, chance: float) -> Array:
+    return blur(activity.numpy(), rng.uniform(2, 13) if rng.random() < chance else 0, _voxel_mm(axes))

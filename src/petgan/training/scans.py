@@ -1,0 +1,152 @@
+"""One training example for the compact preset: a random object in a random scanner, as the generator will see it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.random import Generator
+
+from petgan.geometry import Array, Grid, SinogramGeometry, centres_mm
+from petgan.physics.blur import blur, separable, smoothing_matrices
+from petgan.physics.corrections import fill_gaps
+from petgan.physics.noise import measure
+from petgan.physics.projector import System
+from petgan.recon import gan
+from petgan.recon.methods import lattice_for
+from petgan.simulation.acquisition import WATER_PER_MM, Acquisition, Protocol, acquire
+from petgan.simulation.fields import Axes
+from petgan.sinogram import Sinogram
+from petgan.training.phantoms import Phantom, brain, log_uniform
+
+PhantomSource = Callable[[Axes, Generator], Phantom]
+
+
+@dataclass(frozen=True)
+class Setup:
+    geometry: SinogramGeometry
+    pixel_mm: float
+    psf_fwhm_mm: float
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    volumes: Array  # (channels + 1, planes, rows, columns): the generator's inputs, then the truth
+    conditions: Array
+    difficulty: float  # the weighted squared error of the best plain image
+
+
+def random_setup(rng: Generator) -> Setup:
+    """Nearly half are like today's clinical scanners, a fifth have 1 mm detail, and the rest span the whole range."""
+    draw, planes = rng.random(), int(rng.integers(23, 33))
+    views = int(log_uniform(rng, 50, 337) if rng.random() < 0.4 else rng.integers(126, 253))
+    if draw < 0.46:
+        bin_mm, plane_mm, psf_mm = rng.uniform(1.65, 2.45), rng.uniform(1.65, 2.45), rng.uniform(3.4, 5.2)
+        pixel_mm = bin_mm * rng.choice((1, rng.uniform(0.9, 1.1)))
+    elif draw < 0.66:
+        pixel_mm, planes, views = 1 + 0.35 * rng.random() ** 2, int(rng.integers(15, 19)), int(rng.integers(160, 300))
+        sharp = rng.random() < 0.7
+        bin_mm, plane_mm = pixel_mm * (np.ones(2) if sharp else rng.uniform(1, 2.1, 2))
+        psf_mm = 0 if sharp else rng.uniform(0.5, 2.5) * bin_mm
+    else:
+        bin_mm, plane_mm = log_uniform(rng, 1.5, 4.3), log_uniform(rng, 1.5, 5)
+        pixel_mm = float(np.clip(bin_mm * (1 if rng.random() < 0.5 else log_uniform(rng, 0.5, 2.2)), 1.4, 5))
+        psf_mm = 0 if rng.random() < 0.3 else rng.uniform(1, 7)
+    if rng.random() < 0.1:
+        planes = int(log_uniform(rng, 1, 15))
+    radius_mm = rng.uniform(330, 440) if rng.random() < 0.3 else None
+    geometry = SinogramGeometry(planes, views, int(520 / bin_mm), plane_mm, bin_mm, rng.uniform(0, 0.05), radius_mm)
+    return Setup(geometry, float(pixel_mm), float(psf_mm))
+
+
+@torch.no_grad()
+def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Example:
+    geometry, pixel_mm = setup.geometry, setup.pixel_mm
+    half_mm = (
+        np.array([120.0, 104.0]) if source is brain else pixel_mm * log_uniform(rng, 24, 80) * rng.uniform(0.75, 1, 2)
+    )
+    rows, columns = 2 * np.ceil(np.minimum(half_mm, min(190, 0.7 * geometry.field_radius_mm)) / pixel_mm).astype(int)
+    fine, slices = (2 if size_mm < 2.7 else 3 for size_mm in (pixel_mm, geometry.plane_mm))
+    axes = [centres_mm(geometry.planes * slices, geometry.plane_mm / slices)]
+    axes += [centres_mm(count * fine, pixel_mm / fine) for count in (rows, columns)]
+    phantom = source(axes, rng)
+    # Users state the resolution only roughly.
+    error_mm = rng.uniform(-1.2, 1.2) if rng.random() < 0.25 else rng.normal(0, 0.15)
+    true_psf_mm = max(setup.psf_fwhm_mm + error_mm, 0)
+    attenuated = rng.random() < (0.85 if setup.psf_fwhm_mm else 0.4)
+    protocol = Protocol(
+        geometry, true_psf_mm, _trues_per_plane(rng, geometry.planes), log_uniform(rng, 0.08, 1.2) * attenuated
+    )
+    activity = phantom.activity if phantom.activity.any() else phantom.activity + 1
+    scan = acquire(activity, pixel_mm / fine, protocol, rng, WATER_PER_MM * phantom.density if attenuated else None)
+    sinogram = _as_delivered(scan, rng)
+
+    matrix = int(max(rows, columns))
+    lattice = lattice_for(sinogram, Grid(matrix, pixel_mm))
+    system = System(lattice, min(gan.SUBSETS, geometry.views), sinogram.poses, "cpu")
+    measurement = measure(sinogram, system)
+    evidence = gan.gather_evidence(measurement, system, setup.psf_fwhm_mm)
+    truth = torch.nn.functional.avg_pool3d(torch.from_numpy(activity)[None], (slices, fine, fine))[0].numpy()
+    truth = np.pad(truth, [(0, 0), ((matrix - rows) // 2,) * 2, ((matrix - columns) // 2,) * 2])
+    target = gan.whole_cells(torch.from_numpy(lattice.in_box(truth) * lattice.mask / np.float32(measurement.unit)))
+    volumes = torch.cat([evidence.inputs, target[None]]).numpy()
+    level = volumes[-2][volumes[-1] > 0]
+    volumes /= float(np.median(level)) + 1e-9 if len(level) else 1
+    return Example(volumes, evidence.conditions.numpy(), _difficulty(volumes))
+
+
+def level_weight(level: Array) -> Array:
+    """Makes errors relative to the activity nearby, so that hot organs do not drown the rest."""
+    return 2 / (1 + level**2)
+
+
+def _difficulty(volumes: Array) -> float:
+    early, middle, late, _, level, truth = volumes
+    weight = level_weight(level)
+    candidates = (late, middle, early, *(blur(early, voxels, (1, 1, 1)) for voxels in (2.5, 6)))
+    return min(float(np.mean(weight * (image - truth) ** 2)) for image in candidates)
+
+
+def _trues_per_plane(rng: Generator, planes: int) -> float | None:
+    draw = rng.random()
+    if draw < 0.04:
+        return None
+    return planes * log_uniform(rng, *((1e3, 3e4) if draw < 0.11 else (2e6, 1e8) if draw < 0.2 else (3e4, 2e6)))
+
+
+def _as_delivered(scan: Acquisition, rng: Generator) -> Sinogram:
+    """Corrected, as is usual; or raw, with gaps and uneven efficiency; or with the noise that rebinning leaves."""
+    draw, raw = rng.random(), scan.sinogram
+    if draw < 0.66 or scan.protocol.trues is None:
+        return scan.corrected
+    efficiency = _efficiency(raw.geometry, rng)
+    prompts = rng.poisson(efficiency * np.maximum(scan.expected_trues + scan.background, 0)).astype(np.float32)
+    multiplier = np.divide(
+        1 / (scan.sensitivity * scan.survival), efficiency, np.zeros_like(prompts), where=efficiency > 0
+    )
+    raw = replace(raw, values=prompts, multiplier=multiplier, background=scan.background * efficiency)
+    if draw < 0.8:
+        return raw
+    signal = scan.expected_trues / (np.float32(scan.sensitivity) * scan.survival)
+    noise = torch.from_numpy(np.asarray(fill_gaps(raw) - signal, np.float32))
+    sigmas = (rng.uniform(0.3, 1.0), 0.5 * rng.random() ** 2, rng.uniform(0, 0.65))
+    correlated = separable(smoothing_matrices(noise.shape, sigmas), noise)
+    return Sinogram(signal + torch.lerp(correlated, noise, 0.5 * rng.random()).numpy(), raw.geometry)
+
+
+def _efficiency(geometry: SinogramGeometry, rng: Generator) -> Array:
+    """Crystal efficiencies with a gap after every block, times an axial profile that alternates and may taper."""
+    planes, views, bins = geometry.shape
+    crystals = np.exp(rng.normal(0, 0.08 * rng.random(), 2 * views))
+    if rng.random() < 0.6:
+        crystals[:: rng.choice((9, 14, 21))] = 0
+    view, offset = np.arange(views)[:, None], np.arange(bins) - bins // 2
+    pairs = (
+        crystals[(view + offset // 2) % len(crystals)] * crystals[(view - (offset + 1) // 2 + views) % len(crystals)]
+    )
+    axial = 1 - 0.17 * (np.arange(planes) % 2) * rng.integers(2)
+    axial = axial * np.linspace(math.exp(-2.5 * rng.random() ** 2), 1, planes)
+    return np.asarray(axial[:, None, None] * pairs, np.float32)
