@@ -1,0 +1,134 @@
+"""Weights files: safetensors that carry their own configuration."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from petgan.errors import PetganError
+from petgan.networks.presets import Generator, NetworkConfig, build_generator, network_config, preset_of
+from petgan.networks.sources import locate
+
+FORMAT_VERSION = 1
+_KEY = "petgan weights"
+_REMEDY = "Fetch or copy it again, or give other weights."
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    generator: Generator  # in evaluation mode, without gradients
+    preset: str
+    config: NetworkConfig
+    name: str
+    sha256: str
+    training: Mapping[str, Any] = field(default_factory=dict)  # the recipe, steps and compute, as the file has them
+
+
+def load_weights(
+    spec: str | Path | None = None,
+    sha256: str | None = None,
+    device: str = "cpu",
+    progress: Callable[[float], None] | None = None,
+) -> Model:
+    """`spec` is a name, a file, a run folder, or a URL or DOI with its `sha256`. None means the shipped weights."""
+    path, name, digest = locate(spec, sha256, progress)
+    header, tensors = read_tensors(path, _KEY, FORMAT_VERSION)
+    try:
+        config = network_config(header.get("preset"), header.get("network"))
+        with _Outline(len(tensors)):
+            generator = build_generator(config)
+        _check_tensors(tensors, generator, header.get("tensors_sha256"))
+    except ValueError as error:
+        raise PetganError(f"{path}: the weights are damaged: {error}. {_REMEDY}") from None
+    generator.load_state_dict({key: t.to(device, torch.float32, copy=True) for key, t in tensors.items()}, assign=True)
+    generator.eval().requires_grad_(False)
+    training = header.get("training")
+    return Model(generator, preset_of(config), config, name, digest, training if isinstance(training, dict) else {})
+
+
+def save_weights(
+    path: Path, generator: Generator, training: Mapping[str, Any] | None = None, half: bool = False
+) -> None:
+    """`half` stores float16. The caller stages the file."""
+    kind = torch.float16 if half else torch.float32
+    tensors = {key: tensor.to("cpu", kind).contiguous() for key, tensor in generator.state_dict().items()}
+    header = {
+        "preset": preset_of(generator.config),
+        "network": asdict(generator.config),
+        "tensors_sha256": _digest(tensors),
+        "training": dict(training or {}),
+    }
+    write_tensors(path, _KEY, FORMAT_VERSION, header, tensors)
+
+
+def write_tensors(path: Path, kind: str, version: int, header: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+    path.write_bytes(save(tensors, {kind: json.dumps({"version": version, **header})}))
+
+
+def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The JSON header that is stored under the key `kind`, and the tensors."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if kind not in metadata:
+                held = next((f"a {key}" for key in metadata if key.startswith("petgan ")), "another program's tensors")
+                raise PetganError(f"{path}: holds {held:.40}, not {kind}. Give a file that petgan train wrote as such.")
+            header = json.loads(metadata[kind])
+            if header["version"] != version:
+                raise PetganError(
+                    f"{path}: is in format {header['version']!r:.20}, and this petgan reads format {version}. "
+                    "Use the petgan that wrote it."
+                )
+            return header, {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise PetganError(f"{path}: is damaged, or is not a safetensors file ({error!s:.200}). {_REMEDY}") from None
+
+
+def _digest(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(tensors):
+        digest.update(tensors[key].numpy().data)
+    return digest.hexdigest()
+
+
+def _check_tensors(tensors: Mapping[str, Tensor], generator: Generator, digest: object) -> None:
+    shapes = {key: tensor.shape for key, tensor in generator.state_dict().items()}
+    for key in sorted(shapes.keys() | tensors.keys()):
+        if key not in tensors or tensors[key].shape != shapes.get(key):
+            raise ValueError(f"tensor {key:.80} does not fit the network that the file describes")
+        if (
+            tensors[key].dtype not in (torch.float16, torch.float32)
+            or not tensors[key].sum(dtype=torch.float32).isfinite()
+        ):
+            raise ValueError(f"tensor {key} holds values that are not finite floating-point numbers")
+    if _digest(tensors) != digest:
+        raise ValueError("the tensors do not match the checksum that was saved with them")
+
+
+class _Outline(TorchFunctionMode):
+    """Builds a network's shapes alone: no memory and no random numbers, however large a file claims it to be."""
+
+    def __init__(self, most_tensors: int) -> None:
+        super().__init__()
+        self.left = most_tensors
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in ("empty", "zeros", "ones"):
+            self.left -= 1
+            if self.left < 0:
+                raise ValueError("the network that the file describes has more tensors than the file")
+            kwargs = kwargs | {"device": "meta"}
+        elif name.endswith(("uniform_", "normal_")):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)

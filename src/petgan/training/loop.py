@@ -1,0 +1,250 @@
+"""One step of training, for every preset, on one process or many."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+
+from petgan.errors import PetganError
+from petgan.networks.discriminator import PatchDiscriminator
+from petgan.networks.presets import Generator, build_generator
+from petgan.networks.vgg import VggFeatures
+from petgan.training import losses
+from petgan.training.batch import Batch
+from petgan.training.recipe import LossWeights, Recipe, Stage
+
+_MOST_FAILURES = 20  # steps in a row with a gradient that is not finite
+
+
+class Trainer:
+    """A step depends on the recipe, the step's number, the batch and `state()` alone, so resumption is exact."""
+
+    def __init__(self, recipe: Recipe, device: str = "cpu", start: Mapping[str, Tensor] | None = None) -> None:
+        self.recipe, self.device, self.step, self.failures = recipe, device, 0, 0
+        self.rank = distributed.get_rank() if _several() else 0
+        self.mixed = recipe.precision == "mixed" and has_bfloat16(device)
+        torch.manual_seed(recipe.seed)
+        self.generator = build_generator(recipe.config).to(device)
+        if start is not None:
+            self.generator.load_state_dict({key: start[key] for key in self.generator.state_dict()})
+        self.average = copy.deepcopy(self.generator).eval().requires_grad_(False)
+        self.optimisers = _optimisers(self.generator, recipe)
+        self.discriminators: dict[str, tuple[PatchDiscriminator, torch.optim.Optimizer]] = {}
+
+    @cached_property
+    def vgg(self) -> VggFeatures:
+        return VggFeatures(self.recipe.vgg, self.recipe.vgg_depth).to(self.device)
+
+    def advance(self, batch: Batch) -> dict[str, float]:
+        """Take one step. Returns the unweighted losses that were in use, and the gradient's norm."""
+        _, stage, rate = self.recipe.at(self.step)
+        module = 1 if stage.train == "module1" else self.recipe.config.modules
+        discriminator = self._discriminator(f"discriminator{module}") if stage.losses.need_discriminator else None
+        vgg = self.vgg if stage.losses.need_vgg else None
+        torch.manual_seed(int(np.random.SeedSequence([self.recipe.seed, self.step, self.rank]).generate_state(1)[0]))
+        batch = batch.to(self.device)
+        coarse, output = self._generate(batch, stage)
+        terms = {"pixel": losses.pixel_loss(output, batch.target, batch.weight, self.recipe.pixel_norm)}
+        if discriminator or vgg or stage.losses.ssim:
+            source = batch.inputs[:, :1] if module == 1 else coarse.detach()
+            terms |= self._plane_losses(*self._planes(batch, source, output), stage.losses, discriminator, vgg)
+        total = torch.stack([weight * terms[name] for name, weight in vars(stage.losses).items() if weight]).sum()
+        if stage.coarse_share and stage.train == "both" and module == 2:
+            terms["coarse"] = losses.pixel_loss(coarse, batch.target, batch.weight, self.recipe.pixel_norm)
+            total = total + stage.coarse_share * stage.losses.pixel * terms["coarse"]
+        trained = [parameter for parameter in self.generator.parameters() if parameter.requires_grad]
+        total.backward(inputs=trained, retain_graph=discriminator is not None)
+        if discriminator:
+            critic, optimiser = discriminator
+            terms["discriminator"].backward(inputs=list(critic.parameters()))
+            _descend(critic.parameters(), [optimiser], stage.discriminator_learning_rate, 0)
+        norm = _descend(trained, self.optimisers.values(), rate, self.recipe.clip_norm)
+        self._conclude(norm)
+        return {name: term.item() for name, term in terms.items()} | {"gradient": norm}
+
+    @torch.no_grad()
+    def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The averaged generator's pixel loss after each module, and its SSIM."""
+        scores = []
+        for batch in batches:
+            batch = batch.to(self.device)
+            images = self.predict(batch)
+            _, fake, real = self._planes(batch, images[0], images[1], every=True)
+            errors = (losses.pixel_loss(image, batch.target, batch.weight) for image in images)
+            scores.append([*map(float, errors), float(losses.ssim(fake, real))])
+        return dict(zip(("coarse", "pixel", "ssim"), np.mean(scores, 0).tolist(), strict=True))
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The averaged generator's images, with the latent that reconstruction uses."""
+        latent = torch.randn(1, self.recipe.config.latent, generator=torch.Generator().manual_seed(0))
+        with self._autocast():
+            coarse, refined = self.average(
+                batch.inputs, batch.conditions, latent.to(self.device).expand(len(batch.inputs), -1)
+            )
+        return coarse.float(), refined.float()
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that the next step depends on."""
+        networks, optimisers = self._parts()
+        state = {f"{name}/{key}": t for name, net in networks.items() for key, t in net.state_dict().items()}
+        for name, optimiser in optimisers.items():
+            for index, slots in optimiser.state_dict()["state"].items():
+                state |= {f"{name}/{index}.{slot}": tensor for slot, tensor in slots.items()}
+        return {key: tensor.cpu().contiguous() for key, tensor in state.items()}
+
+    def restore(self, step: int, state: Mapping[str, Tensor]) -> None:
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in state.items():
+            name, _, rest = key.partition("/")
+            parts[name][rest] = tensor.clone()
+        for name in parts.keys() & {"discriminator1", "discriminator2"}:
+            self._discriminator(name)
+        networks, optimisers = self._parts()
+        for name, network in networks.items():
+            network.load_state_dict(parts[name])
+        for name, optimiser in optimisers.items():
+            slots: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            for key, tensor in parts[name].items():
+                index, _, slot = key.partition(".")
+                slots[int(index)][slot] = tensor
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(slots)})
+        self.step = step
+
+    def _parts(self) -> tuple[dict[str, nn.Module], dict[str, torch.optim.Optimizer]]:
+        networks: dict[str, nn.Module] = {"generator": self.generator, "average": self.average}
+        optimisers = dict(self.optimisers)
+        for name, pair in self.discriminators.items():
+            networks[name], optimisers[f"{name}_adam"] = pair
+        return networks, optimisers
+
+    def _discriminator(self, name: str) -> tuple[PatchDiscriminator, torch.optim.Optimizer]:
+        if name not in self.discriminators:
+            torch.manual_seed(self.recipe.seed + int(name[-1]))
+            critic = PatchDiscriminator(self.recipe.receptive_field, self.recipe.discriminator_width).to(self.device)
+            self.discriminators[name] = (
+                critic,
+                torch.optim.AdamW(critic.parameters(), betas=(0.5, 0.999), weight_decay=0, fused=True),
+            )
+        return self.discriminators[name]
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.mixed)
+
+    def _generate(self, batch: Batch, stage: Stage) -> tuple[Tensor, Tensor]:
+        """Module 1's image, and the image that the stage is judged on."""
+        for name, part in self.generator.named_children():
+            part.requires_grad_(stage.train == "both" or (name == "module2") == (stage.train == "module2"))
+        latent = torch.randn(len(batch.inputs), self.recipe.config.latent, device=self.device)
+        with self._autocast():
+            coarse, refined = self.generator(batch.inputs, batch.conditions, latent)
+        return coarse.float(), (coarse if stage.train == "module1" else refined).float()
+
+    def _planes(self, batch: Batch, source: Tensor, output: Tensor, every: bool = False) -> list[Tensor]:
+        """The module's input, its output and the truth on a few planes, from -1 to 1."""
+        counted = (batch.weight > 0).flatten(0, 2)
+        odds = counted.flatten(1).float().mean(1)
+        if every:
+            chosen = odds.nonzero()[:, 0]
+        else:
+            chosen = torch.multinomial(odds + 1e-9, min(self.recipe.planes_per_step, len(odds)))
+        given, fake, real = (volume.flatten(0, 2)[chosen] for volume in (source, output, batch.target))
+        planes = [plane[:, None] for plane in (given, torch.where(counted[chosen], fake, real), real)]
+        return [losses.squash(plane) for plane in planes] if self.recipe.preset == "compact" else planes
+
+    def _plane_losses(
+        self,
+        source: Tensor,
+        fake: Tensor,
+        real: Tensor,
+        weights: LossWeights,
+        discriminator: tuple[PatchDiscriminator, torch.optim.Optimizer] | None,
+        vgg: VggFeatures | None,
+    ) -> dict[str, Tensor]:
+        terms = {"ssim": 1 - losses.ssim(fake, real)} if weights.ssim else {}
+        if discriminator:  # one pass serves both players, who then move at once
+            with self._autocast():
+                (fake_logits, fakes), (real_logits, reals) = (discriminator[0](source, x) for x in (fake, real))
+            terms["discriminator"] = losses.discriminator_loss(real_logits, fake_logits)
+            if weights.adversarial:
+                terms["adversarial"] = losses.adversarial_loss(fake_logits)
+            if weights.feature:
+                terms["feature"] = losses.feature_loss(fakes, reals)
+        if vgg:
+            with self._autocast():
+                fakes, reals = vgg(fake), vgg(real)
+            if weights.style:
+                terms["style"] = losses.style_loss(fakes, reals)
+            if weights.content:
+                terms["content"] = losses.content_loss(fakes, reals)
+        return terms
+
+    @torch.no_grad()
+    def _conclude(self, gradient_norm: float) -> None:
+        self.failures = 0 if math.isfinite(gradient_norm) else self.failures + 1
+        if self.failures >= _MOST_FAILURES:
+            raise PetganError(
+                f"Training diverged at step {self.step}: the gradient is not finite. Lower the learning rate and resume."
+            )
+        self.step += 1
+        decay = min(self.recipe.average_decay, self.step / (self.step + 9))  # so that the first weights fade early
+        for average, current in zip(self.average.parameters(), self.generator.parameters(), strict=True):
+            average.lerp_(current, 1 - decay)
+        for average_buffer, buffer in zip(self.average.buffers(), self.generator.buffers(), strict=True):
+            average_buffer.copy_(buffer)
+
+
+def has_bfloat16(device: str) -> bool:
+    """Whether the device computes in bfloat16 natively; emulating it is slower than float32."""
+    if device.startswith("cuda"):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def _several() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _optimisers(generator: Generator, recipe: Recipe) -> dict[str, torch.optim.Optimizer]:
+    matrices = generator.matrix_parameters() if recipe.optimiser == "muon" else []
+    taken = {id(matrix) for matrix in matrices}
+    rest = [parameter for parameter in generator.parameters() if id(parameter) not in taken]
+    optimisers: dict[str, torch.optim.Optimizer] = {
+        "adamw": torch.optim.AdamW(rest, betas=recipe.betas, weight_decay=recipe.weight_decay, fused=True)
+    }
+    if matrices:
+        optimisers["muon"] = torch.optim.Muon(
+            matrices, weight_decay=recipe.weight_decay, momentum=recipe.momentum, adjust_lr_fn="match_rms_adamw"
+        )
+    return optimisers
+
+
+def _descend(
+    parameters: Iterable[nn.Parameter], optimisers: Iterable[torch.optim.Optimizer], rate: float, clip_norm: float
+) -> float:
+    """Average the gradient over the processes, clip it and step, unless it is not finite. Returns its norm."""
+    moved = [parameter for parameter in parameters if parameter.grad is not None]
+    gradients = [parameter.grad for parameter in moved if parameter.grad is not None]
+    if _several():
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        distributed.all_reduce(flat)
+        for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+            gradient.copy_(total.view(gradient.shape)).div_(distributed.get_world_size())
+    norm = nn.utils.get_total_norm(gradients, foreach=True)
+    if 0 < clip_norm < norm:
+        nn.utils.clip_grads_with_norm_(moved, clip_norm, norm, foreach=True)
+    for optimiser in optimisers:
+        if norm.isfinite():
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
+        optimiser.zero_grad()
+    return float(norm)

@@ -1,0 +1,66 @@
+"""The paper's six losses (its equations 1 to 6). All but the pixel loss take planes (n, 1, y, x) from -1 to 1."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+_WINDOW, _SIGMA = 11, 1.5  # SSIM's Gaussian window, in pixels
+
+
+def pixel_loss(output: Tensor, target: Tensor, weight: Tensor, norm: int = 2) -> Tensor:
+    error = output - target
+    return (weight * (error.square() if norm == 2 else error.abs())).mean()
+
+
+def adversarial_loss(fake_logits: Tensor) -> Tensor:
+    """-log D(fake), the form whose gradient does not vanish when the discriminator is ahead."""
+    return softplus(-fake_logits).mean()
+
+
+def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+    return (softplus(-real_logits).mean() + softplus(fake_logits).mean()) / 2
+
+
+def feature_loss(fake: list[Tensor], real: list[Tensor]) -> Tensor:
+    return torch.stack([(a - b.detach()).abs().float().mean() for a, b in zip(fake, real, strict=True)]).mean()
+
+
+def style_loss(fake: list[Tensor], real: list[Tensor]) -> Tensor:
+    return torch.stack([(_gram(a) - _gram(b)).square().mean() / 4 for a, b in zip(fake, real, strict=True)]).mean()
+
+
+def content_loss(fake: list[Tensor], real: list[Tensor]) -> Tensor:
+    return torch.stack([(a - b).float().square().mean() for a, b in zip(fake, real, strict=True)]).sum()
+
+
+def ssim(first: Tensor, second: Tensor) -> Tensor:
+    """The mean structural similarity. Call it outside autocast: variances need float32."""
+    x, y = (first + 1) / 2, (second + 1) / 2
+    rows, columns = (_windows(size, x.device) for size in x.shape[-2:])
+    mean_x, mean_y, squares, product = rows @ torch.stack([x, y, x * x + y * y, x * y]) @ columns.T
+    means, cross = mean_x.square() + mean_y.square(), mean_x * mean_y
+    luminance = (2 * cross + 0.01**2) / (means + 0.01**2)
+    return (luminance * (2 * (product - cross) + 0.03**2) / (squares - means + 0.03**2)).mean()
+
+
+def squash(image: Tensor) -> Tensor:
+    """Activity with typical tissue near 1, and hot spots of any height, on the scale from -1 to 1."""
+    return 2 * image / (1 + image.abs()) - 1
+
+
+def _gram(features: Tensor) -> Tensor:
+    flat = features.float().flatten(2)
+    return flat @ flat.mT / flat.shape[2]
+
+
+@lru_cache(maxsize=64)
+def _windows(size: int, device: torch.device) -> Tensor:
+    """One row for each place where the whole window fits."""
+    reach = min(_WINDOW // 2, (size - 1) // 2)
+    distance = torch.arange(size, device=device) - torch.arange(reach, size - reach, device=device)[:, None]
+    windows = torch.exp(-0.5 * (distance / _SIGMA) ** 2) * (distance.abs() <= reach)
+    return windows / windows.sum(1, keepdim=True)
