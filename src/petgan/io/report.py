@@ -1,0 +1,56 @@
+"""Self-contained HTML reports. Templates live in `petgan/templates` and extend `report.html`."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from numpy.typing import NDArray
+
+from petgan import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay distinct with colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+
+
+def write_report(path: Path, template: str, **context: object) -> None:
+    """Render a template, with all text escaped. `path` is written in place, so give a staging path from `io.atomic`."""
+    environment = Environment(
+        loader=PackageLoader("petgan"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["number"] = number
+    page = environment.get_template(template).render(version=__version__, **context)
+    path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def number(value: float | None, spec: str = ".4g") -> str:
+    """A figure for a table, or a dash where there is none."""
+    return "\u2013" if value is None or math.isnan(value) else format(value, spec)
+
+
+def figure_uri(figure: Figure, dpi: int = 150) -> str:
+    """A matplotlib figure, for the `src` of an `img`."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi)
+    return _png_uri(buffer)
+
+
+def pixels_uri(pixels: NDArray[np.uint8]) -> str:
+    """Grey (rows, columns) or colour (rows, columns, 3) pixels, for the `src` of an `img`."""
+    from PIL import Image as Picture
+
+    buffer = io.BytesIO()
+    Picture.fromarray(pixels).save(buffer, format="png")
+    return _png_uri(buffer)
+
+
+def _png_uri(buffer: io.BytesIO) -> str:
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode("ascii")

@@ -1,0 +1,79 @@
+"""Moving an image onto another grid, matched in patient coordinates."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from petgan.geometry import Array, Coordinates
+from petgan.image import Image
+
+_SLACK = 1e-3  # voxels: what rounding in a file's affine can amount to
+
+
+def resample(
+    image: Image, shape: tuple[int, ...], affine_lps: Coordinates, *, labels: bool = False, fill: float = 0.0
+) -> Image:
+    """`image` on the grid of this (z, y, x) shape and affine.
+
+    Smaller voxels are interpolated linearly. Larger ones take the mean of what they cover, so that fine detail does not
+    alias. With `labels`, each takes the nearest value instead. Voxels centred outside `image` get `fill`.
+    """
+    to_source = (np.linalg.inv(image.affine_lps) @ affine_lps)[np.ix_([2, 1, 0], [2, 1, 0, 3])]
+    steps, origin = to_source[:, :3], to_source[:, 3]
+    drives = np.abs(steps).argmax(axis=0)  # the source axis along which each new axis runs
+    drift = np.abs(steps) * shape
+    drift[drives, range(3)] = 0
+    if len(set(drives)) == 3 and drift.max() < _SLACK:
+        positions = [origin[source] + steps[source, new] * np.arange(shape[new]) for new, source in enumerate(drives)]
+        values = _aligned(image.values.transpose(drives), positions, np.abs(steps[drives, range(3)]), labels, fill)
+    else:
+        values = _oblique(image.values, steps, origin, shape, labels, fill)
+    return Image(np.ascontiguousarray(values, np.float32), affine_lps, image.units)
+
+
+def resample_like(image: Image, target: Image, *, labels: bool = False, fill: float = 0.0) -> Image:
+    """`image` on the grid of `target`; see `resample`."""
+    return resample(image, target.values.shape, target.affine_lps, labels=labels, fill=fill)
+
+
+def _aligned(values: Array, positions: list[Coordinates], widths: Coordinates, labels: bool, fill: float) -> Array:
+    outside = [_outside(at, count) for at, count in zip(positions, values.shape, strict=True)]
+    for axis in np.argsort([len(at) / count for at, count in zip(positions, values.shape, strict=True)]):
+        at, count = positions[axis], values.shape[axis]
+        nearest = np.floor(at + 0.5 + _SLACK)
+        if labels or (np.abs(at - nearest).max() < _SLACK and widths[axis] < 1 + _SLACK):
+            values = values.take(nearest.astype(int).clip(0, count - 1), axis)
+        else:
+            values = _box_means(values, axis, at, widths[axis])
+    values = values.astype(np.float32, copy=False)
+    for axis, beyond in enumerate(outside):
+        np.moveaxis(values, axis, 0)[beyond] = fill
+    return values
+
+
+def _oblique(
+    values: Array, steps: Coordinates, origin: Coordinates, shape: tuple[int, ...], labels: bool, fill: float
+) -> Array:
+    from scipy import ndimage  # slow to import, and seldom needed
+
+    for axis, width in enumerate(np.linalg.norm(steps, axis=1)):
+        if width > 1 + _SLACK and not labels:
+            values = _box_means(values, axis, np.arange(values.shape[axis], dtype=np.float64), width)
+    moved: Array = ndimage.affine_transform(values, steps, origin, shape, np.float32, int(not labels), "nearest")
+    z, y, x = (index.astype(np.float32) for index in np.indices(shape, sparse=True))
+    for start, step, count in zip(origin.tolist(), steps.tolist(), values.shape, strict=True):
+        moved[_outside(start + step[0] * z + step[1] * y + step[2] * x, count)] = fill
+    return moved
+
+
+def _outside(at: NDArray[np.floating], count: int) -> NDArray[np.bool_]:
+    return np.abs(at - (count - 1) / 2) > count / 2 + _SLACK
+
+
+def _box_means(values: Array, axis: int, at: Coordinates, width: float) -> Array:
+    """Means over boxes centred `at` along an axis. A box one voxel wide gives linear interpolation."""
+    reach = (max(width, 1) + 1) / 2
+    overlap = np.clip(reach - np.abs(at[:, None] - np.arange(values.shape[axis])), 0, 1)
+    weights = (overlap / np.maximum(overlap.sum(axis=1, keepdims=True), 1e-9)).astype(np.float32)
+    return np.moveaxis(np.tensordot(weights, values, (1, axis)), 0, axis)
