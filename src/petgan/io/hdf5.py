@@ -1,0 +1,198 @@
+"""petgan's own sinogram file. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from petgan.errors import PetganError
+from petgan.geometry import Array, SinogramGeometry
+from petgan.image import PATIENT_POSITIONS
+from petgan.io import scan_keys
+from petgan.io.blocks import check_sizes, check_values
+from petgan.overrides import Overrides
+from petgan.physics.reorganisation import Reorganised, fold, folded_geometry
+from petgan.segments import Layout
+from petgan.sinogram import Correction, ScanInfo, Sinogram
+from petgan.source import Counts, Source
+
+FORMAT, VERSION = "petgan sinogram", 1
+_TERMS = ("multiplier", "background")
+_TEXTS = ("scanner", "patient_position", "isotope", "tracer", "units")
+_MOMENTS = ("scan_start", "injection_time")
+
+
+def is_hdf5(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(8) == b"\x89HDF\r\n\x1a\n" or path.suffix.lower() in (".h5", ".hdf5")
+
+
+def _attributes(geometry: SinogramGeometry, info: ScanInfo) -> dict[str, Any]:
+    values = asdict(geometry) | {field.name: getattr(info, field.name) for field in fields(info)}
+    values |= {name: values[name].isoformat() for name in _MOMENTS if values[name]}
+    values |= {"corrections": json.dumps(sorted(info.corrections)), "notes": json.dumps(info.notes)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class Writer:
+    """Takes one stack at a time, so that a long scan need not fit in memory."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def _group(self, frame: int, bed: int, arrays: Mapping[str, Array | None], attributes: Mapping[str, Any]) -> None:
+        group = self._file.create_group(f"stacks/{frame:04d}_{bed:02d}")
+        group.attrs.update({"frame": frame, "bed": bed, **attributes})
+        for name, values in arrays.items():
+            if values is not None:
+                values = np.asarray(values, np.float32).reshape((1,) * (3 - np.ndim(values)) + np.shape(values))
+                chunks = (1, *values.shape[1:]) if values[0].size > 1 else None
+                packing = {"compression": "gzip", "compression_opts": 1, "shuffle": True} if chunks else {}
+                group.create_dataset(name, data=values, chunks=chunks, **packing)
+        if "sinogram" not in self._file:
+            self._file["sinogram"] = group["sinogram"]
+
+    def add(self, frame: int, bed: int, stack: Sinogram, totals: Mapping[str, float]) -> None:
+        arrays = {"sinogram": stack.values, "multiplier": stack.multiplier, "background": stack.background}
+        self._group(frame, bed, arrays, _attributes(stack.geometry, stack.info) | dict(totals))
+
+    def add_reorganised(self, frame: int, bed: int, square: Reorganised, info: ScanInfo) -> None:
+        scale = {"half_width_mm": square.half_width_mm, "low": square.low, "high": square.high}
+        self._group(frame, bed, {"sinogram": square.values}, _attributes(square.source, info) | scale)
+
+
+@contextmanager
+def writer(path: Path, gated: bool, provenance: Mapping[str, Any]) -> Iterator[Writer]:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        text = json.dumps(provenance, default=str)
+        file.attrs.update({"format": FORMAT, "version": VERSION, "gated": gated, "provenance": text})
+        yield Writer(file)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import h5py
+
+    try:
+        with h5py.File(path, "r") as file:
+            if str(file.attrs.get("format")) != FORMAT:
+                raise PetganError(f"{path}: petgan did not write this HDF5 file. Save the array as .npy and import it.")
+            if file.attrs["version"] != VERSION:
+                raise PetganError(f"{path}: its format is version {file.attrs['version']}. Update petgan.")
+            yield file
+    except (OSError, KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise PetganError(f"{path}: this HDF5 file is damaged ({error}). Import the scan again.") from None
+
+
+def _member(group: Any, name: str) -> Any:
+    """Only what lies in this file: links and external storage could bring in any other."""
+    import h5py
+
+    member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+    if member is None or getattr(member, "external", None) or getattr(member, "is_virtual", False):
+        raise KeyError(f"'{name}' is not stored in it")
+    return member
+
+
+def _array(path: Path, key: str, name: str, shape: tuple[int, ...]) -> Array | None:
+    with _opened(path) as file:
+        group = _member(_member(file, "stacks"), key)
+        if name in _TERMS and name not in group:
+            return None
+        stored = _member(group, name)
+        if (np.broadcast_shapes(stored.shape, shape) if name in _TERMS else stored.shape) != shape:
+            raise ValueError(f"'{name}' has the shape {stored.shape}")
+        values = np.asarray(stored[...], np.float32)
+    check_values(path, values)
+    return values
+
+
+def _number(attributes: Mapping[str, Any], name: str, positive: bool = False) -> float:
+    value = float(attributes[name])
+    if not math.isfinite(value) or (positive and value <= 0):
+        raise ValueError(f"{name} is {value}")
+    return value
+
+
+def _geometry(path: Path, attributes: Mapping[str, Any]) -> SinogramGeometry:
+    planes, views, bins = (int(_number(attributes, name)) for name in ("planes", "views", "bins"))
+    check_sizes(path, planes, views, bins)
+    plane_mm, bin_mm = (_number(attributes, name, True) for name in ("plane_mm", "bin_mm"))
+    arc_mm = _number(attributes, "arc_radius_mm", True) if "arc_radius_mm" in attributes else None
+    return SinogramGeometry(planes, views, bins, plane_mm, bin_mm, _number(attributes, "first_view_rad"), arc_mm)
+
+
+def _info(attributes: Mapping[str, Any], overrides: Overrides) -> ScanInfo:
+    left, posterior, superior = map(float, attributes["centre_lps_mm"])
+    values: dict[str, Any] = {
+        "centre_lps_mm": (left, posterior, superior),
+        "corrections": frozenset(map(Correction, json.loads(attributes["corrections"]))),
+        "notes": tuple(map(str, json.loads(attributes["notes"]))),
+    }
+    for name in {field.name for field in fields(ScanInfo)} & attributes.keys() - values.keys():
+        if name in _MOMENTS:
+            values[name] = datetime.fromisoformat(attributes[name])
+        else:
+            values[name] = str(attributes[name]) if name in _TEXTS else _number(attributes, name)
+    info = ScanInfo(**values)
+    if info.patient_position not in PATIENT_POSITIONS:
+        raise ValueError(f"the patient position is {info.patient_position}")
+    position = scan_keys.stated_position(overrides) or info.patient_position
+    corrections = info.corrections | scan_keys.stated_corrections(overrides)
+    return replace(info, patient_position=position, corrections=corrections)
+
+
+def _source(path: Path, key: str, group: Any, overrides: Overrides) -> Source:
+    attributes = dict(group.attrs)
+    stored = geometry = _geometry(path, attributes)
+    scale, shape = None, stored.shape
+    if "half_width_mm" in attributes:
+        scale = (_number(attributes, "half_width_mm", True), _number(attributes, "low"), _number(attributes, "high"))
+        size = _member(group, "sinogram").shape[-1]
+        geometry, shape = folded_geometry(stored, scale[0], size), (stored.planes, size, size)
+        check_sizes(path, *shape)
+        check_sizes(path, *geometry.shape)
+
+    def read(target: Layout) -> Counts:
+        values = _array(path, key, "sinogram", shape)
+        assert values is not None
+        stack = fold(Reorganised(values, stored, *scale))[0] if scale else values
+        return Counts(target, lambda segment: stack)
+
+    term = partial(_array, path, key, shape=shape)
+    terms = (lambda: (term("multiplier"), term("background"))) if any(name in group for name in _TERMS) else None
+    return Source(path, Layout.of_stack(geometry), _info(attributes, overrides), read, terms=terms)
+
+
+def describe_hdf5(path: Path, overrides: Overrides) -> tuple[list[list[Source]], bool]:
+    """The beds of each frame, and whether the frames are gates."""
+    settled = ("scanner", "bin_mm", "plane_mm", "ring_radius_mm", "first_view_deg", "arc_corrected", "by_view")
+    if any(getattr(overrides, name) is not None for name in settled):
+        raise PetganError(f"{path}: its geometry was settled on import. Give geometry options to petgan import.")
+    frames: dict[int, list[Source]] = {}
+    with _opened(path) as file:
+        stacks = _member(file, "stacks")
+        for key in sorted(stacks):
+            group = _member(stacks, key)
+            frames.setdefault(int(group.attrs["frame"]), []).append(_source(path, key, group, overrides))
+        if len({len(beds) for beds in frames.values()}) != 1:
+            raise ValueError("stacks are missing")
+        return [frames[index] for index in sorted(frames)], bool(file.attrs["gated"])
+
+
+def provenance(path: Path) -> dict[str, Any]:
+    with _opened(path) as file:
+        return dict(json.loads(file.attrs["provenance"]))

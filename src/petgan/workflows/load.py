@@ -1,0 +1,155 @@
+"""A scan of any kind as 2D stacks with their pending corrections, by frame and bed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from petgan.errors import PetganError
+from petgan.geometry import Array
+from petgan.io.correction_files import Term
+from petgan.physics import corrections
+from petgan.recon.settings import Progress
+from petgan.sinogram import Correction, Sinogram
+from petgan.source import Source
+from petgan.workflows import load_stack, load_terms
+from petgan.workflows.load_options import LoadOptions, Rebinning
+from petgan.workflows.load_sources import Identity, Sources, identify, open_sources
+from petgan.workflows.load_stack import Bed, Survey
+
+__all__ = ["Identity", "LoadOptions", "Rebinning", "Scan", "identify", "load_scan"]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The counts of a stack as the file holds them, before any correction."""
+
+    prompts: float
+    delayeds: float | None
+
+
+class Scan:
+    """The frames, or gates, of a scan. Each is a tuple of beds, read when it is asked for."""
+
+    def __init__(self, sources: Sources, options: LoadOptions) -> None:
+        self.path, self.name, self.files = sources.identity.files[0], sources.identity.name, sources.identity.files
+        self.gated, self.listmode = sources.gated, sources.identity.list_mode
+        durations = [frame[0].info.duration_s or 0 for frame in sources.frames]
+        self.reference = int(np.argsort(durations, kind="stable")[len(durations) // 2])
+        self.totals: dict[tuple[int, int], Totals] = {}  # by frame and bed, once read
+        self._sources, self._options = sources, options
+        self._survey: Survey | None = None
+        self._bed: tuple[tuple, Bed] | None = None
+        self._mu: dict[int, tuple[Array, tuple[str, ...]]] = {}
+        self._last: tuple[int, tuple[Sinogram, ...]] | None = None
+
+    def __len__(self) -> int:
+        return len(self._sources.frames)
+
+    def __iter__(self) -> Iterator[tuple[Sinogram, ...]]:
+        return (self[frame] for frame in range(len(self)))
+
+    def __getitem__(self, frame: int) -> tuple[Sinogram, ...]:
+        frame = range(len(self))[frame]
+        if self._survey is None and frame != self.reference:
+            self[self.reference]
+        if not self._last or self._last[0] != frame:
+            self._last = None
+            self._last = frame, tuple(self._stack(frame, bed) for bed in range(len(self._sources.frames[frame])))
+        return self._last[1]
+
+    def _stack(self, frame: int, bed_index: int) -> Sinogram:
+        source, options = self._sources.frames[frame][bed_index], self._options
+        terms = load_terms.find_terms(source, options, self._sources.place(frame, bed_index))
+        layout = load_terms.working_layout(source, terms)
+        by_segment = self._survey is None or self._survey.fore or bool(terms.keys() - {"acf"})
+        counts = load_stack.read_counts(source, layout if by_segment else layout.direct)
+        direct = load_stack.direct_prompts(counts)
+        delayeds = float(counts.delayeds.per_plane.sum()) if counts.delayeds else None
+        self.totals[frame, bed_index] = Totals(float(direct.sum(dtype=np.float64)), delayeds)
+        if self._survey is None:
+            self._survey = load_stack.survey(source, counts, direct, options, "norm" in terms)
+        if options.mu_map and bed_index not in self._mu:
+            self._mu[bed_index] = _mu_integrals(source, options, direct)
+        mu, notes = self._mu.get(bed_index, (None, ()))
+        key = (bed_index, layout, _identities(terms, source))
+        if not self._bed or self._bed[0] != key:
+            self._bed = key, Bed(source, layout, terms, self._survey, mu)
+        stack = load_stack.to_stack(source, counts, self._bed[1], load_terms.corrected_by(terms, options), direct)
+        if len(self) == 1 or len(self._sources.frames[frame]) > 1:
+            self._bed = None  # no next frame can use it, and it can be large
+        return self._in_time(corrections.noted(stack, *notes))
+
+    def _in_time(self, stack: Sinogram) -> Sinogram:
+        options, several = self._options, len(self) > 1 or len(self._sources.frames[0]) > 1
+        if options.decay is not False:
+            stack = corrections.correct_decay(stack)
+        by_default = (self.listmode or several or bool(options.calibration)) and not self._sources.imported
+        if options.frame_length or (options.frame_length is None and (by_default or options.calibration)):
+            stack = corrections.per_second(stack)
+        for asked, kind, flag in (
+            (options.decay, Correction.DECAY, "--decay"),
+            (options.frame_length, Correction.FRAME_LENGTH, "--per-second"),
+        ):
+            if asked and kind not in stack.info.corrections:
+                raise PetganError(f"{self.path}: {flag} needs timing or a half-life that it lacks. Add them to it.")
+        return corrections.calibrate(stack, options.calibration) if options.calibration else stack
+
+
+def _identities(terms: dict[str, Term], source: Source) -> Sequence[object]:
+    """Equal for frames that can share a `Bed`. Terms in counts belong to one frame."""
+    own = [source] if terms.keys() - {"norm", "acf"} else []
+    return (*((name, term.path) for name, term in terms.items()), *own)
+
+
+def _mu_integrals(source: Source, options: LoadOptions, direct: Array) -> tuple[Array, tuple[str, ...]]:
+    from petgan.io.images import read_image
+    from petgan.physics import attenuation_map
+
+    assert options.mu_map
+    image = read_image(options.mu_map, modality="CT")
+    scaled = (np.maximum(image.values, 0) * np.float32(options.mu_scale), "scaled units") if options.mu_scale else None
+    if not (converted := scaled or attenuation_map.to_per_cm(image)):
+        raise PetganError(f"{options.mu_map}: its values are not HU, 1/cm or 1/mm. Give --mu-scale to make them 1/cm.")
+    affine = image.affine_lps.copy()
+    affine[:3, 3] += options.mu_shift_mm or 0
+    placed = replace(image, values=converted[0], affine_lps=affine)
+    integrals, covered = attenuation_map.line_integrals(placed, source.layout.geometry, source.info)
+    if integrals.max() > math.log(1e9):
+        raise PetganError(f"{options.mu_map}: it would absorb everything. Check its units, and --mu-scale.")
+    profile = np.abs(direct.sum((1, 2), dtype=np.float64))
+    beyond = float(profile[covered == 0].sum() / max(profile.sum(), 1e-30))
+    outside = attenuation_map.share_outside(direct, integrals * covered[:, None, None] if beyond > 0.1 else integrals)
+    if outside > 0.03 or not covered.any():
+        centre = affine[:3] @ (*(np.array(image.values.shape[::-1]) - 1) / 2, 1)
+        ours, its = (" ".join(f"{mm:.0f}" for mm in point) for point in (source.info.centre_lps_mm, centre))
+        raise PetganError(
+            f"{options.mu_map}: it misses the emission outline ({outside:.0%} of the counts). Its centre is at LPS "
+            f"{its} mm, and the scan's at {ours}. Give this scan's map, or move it with --mu-shift."
+        )
+    notes = [f"Attenuation comes from a map in {converted[1]}, placed by its coordinates."]
+    if missing := int((covered == 0).sum()):
+        notes.append(f"The map does not reach {missing} of the planes; its end slices are repeated there.")
+    return integrals, tuple(notes)
+
+
+def load_scan(path: Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
+    """Open a sinogram, a set, list mode or an imported file, and read its reference frame.
+
+    `progress` follows that first reading only.
+    """
+    options = options or LoadOptions()
+    listening = [progress] if progress else []
+    sources = open_sources(Path(path), options, lambda fraction: listening[0](fraction) if listening else None)
+    for frame in sources.frames:
+        for source in frame:
+            load_terms.check_once(source, options)
+    scan = Scan(sources, options)
+    scan[scan.reference]
+    if listening:
+        listening.pop()(1.0)
+    return scan

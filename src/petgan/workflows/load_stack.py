@@ -1,0 +1,234 @@
+"""From one stored frame to a 2D stack with its pending corrections.
+
+In every bin, `prompts = efficiency * line integral + background`. Single-slice rebinning sums all three, so counts
+stay Poisson. FORE works on corrected data; its result is put back on the scale of those sums, so that the
+reconstruction still knows which bins are noisy.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, reduce
+
+import numpy as np
+
+from petgan.errors import PetganError
+from petgan.geometry import Array
+from petgan.io.correction_files import Term
+from petgan.physics import corrections, efficiency, rebinning
+from petgan.segments import Layout, Reader, Segment
+from petgan.sinogram import Correction, Sinogram
+from petgan.source import Counts, PlaneSums, Source
+from petgan.workflows import load_terms
+from petgan.workflows.load_options import LoadOptions, Rebinning
+
+FORE_COUNTS = 1.0  # the least for FORE: counts per rebinned bin, as the average count finds them
+_CACHED_BINS = 100_000_000
+
+
+def _direct(layout: Layout, read: Reader) -> Array:
+    return layout.summed(read, layout.direct)(layout.direct.segments[0])
+
+
+def _cached(layout: Layout, read: Reader) -> Reader:
+    return cache(read) if layout.planes * math.prod(layout.geometry.shape[1:]) <= _CACHED_BINS else read
+
+
+def read_counts(source: Source, layout: Layout) -> Counts:
+    counts = source.read(layout)
+    return counts if source.listmode else replace(counts, prompts=_cached(layout, counts.prompts))
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What a typical frame shows. It holds for the whole scan, so that its frames are treated alike."""
+
+    fore: bool
+    gaps: Array | None  # (views, bins)
+    pairs: Reader | None  # in the source's own segments
+    notes: tuple[str, ...]
+
+
+def _is_counts(values: Array) -> bool:
+    sample = values[len(values) // 2 :: 16]
+    return bool(sample.min() >= 0 and np.array_equal(sample, np.rint(sample)))
+
+
+def _pair_readers(source: Source, whole_numbers: bool) -> list[tuple[Reader | None, str]]:
+    """The ways in which planes may sum ring pairs, the likeliest first."""
+    layout = source.layout
+    virtual = source.scanner.virtual_rings(layout.rings) if source.scanner else range(0)
+
+    def pairs(dead: range, reach: int) -> Reader:
+        def read(s: Segment) -> Array:
+            return layout.ring_pairs(replace(s, low=max(s.low, -reach), high=min(s.high, reach)), dead)[:, None, None]
+
+        return read
+
+    reaches = [layout.rings] + [source.span // 2] * (source.plane_sums == PlaneSums.REBINNED and source.span > 1)
+    note = "Ring pairs per plane are corrected."
+    ways: list[tuple[Reader | None, str]]
+    ways = [(pairs(dead, reach), note) for reach in reaches for dead in dict.fromkeys((virtual, range(0)))]
+    even = (None, "The planes show no pattern of ring pairs, and are taken as evenly efficient.")
+    return [even, *ways] if source.plane_sums == PlaneSums.REBINNED and not whole_numbers else [*ways, even]
+
+
+def _ring_pairs(source: Source, counts: Counts, whole_numbers: bool, forced: bool) -> tuple[Reader | None, str]:
+    layout = source.layout
+    if layout.geometry.planes not in (layout.rings, 2 * layout.rings - 1):
+        if forced:
+            raise PetganError(f"{source.path}: its planes do not fit {layout.rings} rings. Leave out --ring-pairs.")
+        return None, "The planes do not fit the rings, so ring pairs per plane are not corrected."
+    ways = [way for way in _pair_readers(source, whole_numbers) if way[0] or not (forced or source.listmode)]
+    return _likeliest(source, counts, ways)
+
+
+def _ones(segment: Segment) -> Array:
+    return np.ones((segment.planes, 1, 1), np.float32)
+
+
+def _likeliest(source: Source, counts: Counts, ways: list[tuple[Reader | None, str]]) -> tuple[Reader | None, str]:
+    working = counts.layout
+    segments = [segment for segment in working.segments if abs(segment.ring_difference) <= 1]
+    totals = np.concatenate([counts.prompts(segment).sum((1, 2), dtype=np.float64) for segment in segments])
+    summed = (source.layout.summed(read or _ones, working) for read, _ in ways)
+    candidates = [np.concatenate([read(segment).ravel() for segment in segments]) for read in summed]
+    ends = np.cumsum([segment.planes for segment in segments])
+    runs = [slice(end - segment.planes, end) for segment, end in zip(segments, ends, strict=True)]
+    return ways[efficiency.likeliest_pairs(np.abs(totals), candidates, runs)]
+
+
+def _choose_fore(source: Source, direct: Array, whole_numbers: bool, options: LoadOptions) -> tuple[bool, str]:
+    if not rebinning.is_symmetric(source.layout):
+        if options.rebinning == Rebinning.FORE:
+            raise PetganError(f"{source.path}: FORE needs each segment's opposite. Give --rebin ssrb.")
+        return False, "Single-slice rebinning: some segments lack their opposites."
+    if options.rebinning == Rebinning.SSRB:
+        return False, "Single-slice rebinning."
+    if options.rebinning == Rebinning.AUTO and whole_numbers:
+        total = float(direct.sum(dtype=np.float64))
+        squares = float(np.einsum("pvb,pvb->p", direct, direct).sum(dtype=np.float64))
+        if squares - total <= FORE_COUNTS * total:
+            return False, "Single-slice rebinning: the counts are too few for FORE."
+    return True, "Fourier rebinning (FORE)."
+
+
+def survey(source: Source, counts: Counts, direct: Array, options: LoadOptions, has_norm: bool) -> Survey:
+    scanner, notes = source.scanner, []
+    whole_numbers, gaps, pairs, fore = _is_counts(direct), None, None, False
+    if counts.blocks > 1:
+        notes.append(f"{counts.blocks} TOF bins are summed.")
+    if scanner and scanner.gap_period and source.layout.geometry.arc_radius_mm:
+        normalised = Correction.NORMALISATION in source.info.corrections
+        gaps = efficiency.find_gaps(np.abs(direct).sum(0), scanner.crystals, scanner.gap_period, normalised)
+        notes += ["The gaps between detector blocks are modelled."] * (gaps is not None and not has_norm)
+    if options.ring_pairs or (options.ring_pairs is None and source.plane_sums != PlaneSums.EVEN and not has_norm):
+        pairs, note = _ring_pairs(source, counts, whole_numbers, bool(options.ring_pairs))
+        notes.append(note)
+    if source.layout.is_3d:
+        fore, note = _choose_fore(source, direct, whole_numbers, options)
+        notes.append(note)
+    return Survey(fore, gaps, pairs, tuple(notes))
+
+
+class Bed:
+    """The efficiency of one bed position. Frames share it unless they have their own files."""
+
+    def __init__(self, source: Source, layout: Layout, terms: dict[str, Term], found: Survey, mu: Array | None) -> None:
+        self.layout, self.terms, self.survey = layout, terms, found
+        self.factors: list[Reader] = []  # the detector's
+        if "norm" in terms:
+            self.factors.append(_cached(layout, load_terms.norm_efficiency(terms["norm"], layout)))
+        elif (gaps := found.gaps) is not None:
+            self.factors.append(lambda segment: gaps[None])
+        if found.pairs or (layout.is_3d and "norm" not in terms):
+            self.factors.append(source.layout.summed(found.pairs or _ones, layout))
+        self.logarithms = None if mu is None else rebinning.tilted(layout, mu)
+        if "acf" in terms:
+            self.logarithms = load_terms.acf_logarithms(terms["acf"], layout)
+        self.efficiency = _cached(layout, self._efficiency)
+
+    def detector(self, segment: Segment) -> Array:
+        return reduce(np.multiply, (factor(segment) for factor in self.factors), _ones(segment))
+
+    def _efficiency(self, segment: Segment) -> Array:
+        detected = self.detector(segment) / np.float32(rebinning.cos_tilt(self.layout, segment))
+        return detected * np.exp(-self.logarithms(segment)) if self.logarithms else detected
+
+    @cached_property
+    def direct_efficiency(self) -> Array | None:
+        return _direct(self.layout, self.efficiency) if self.factors or self.logarithms else None
+
+    def live_only(self, read: Reader) -> Reader:
+        """A norm can declare a bin dead in one segment alone. Its counts must then stay out of the sum."""
+        if "norm" not in self.terms or not self.layout.is_3d:
+            return read
+        return lambda segment: read(segment) * (self.factors[0](segment) > 0)
+
+
+def _background(source: Source, counts: Counts, bed: Bed) -> tuple[Reader | None, Array | None, bool]:
+    """The expected randoms and scatter by segment and in direct planes, and whether the delayed counts are used."""
+    layout, parts = counts.layout, []
+    for name, term in bed.terms.items():
+        if name in load_terms.IN_COUNTS:
+            parts.append(load_terms.summed_to(term, layout, term.read))
+        elif name == "normalised_scatter":
+            scatter = load_terms.normalised_scatter(term, layout)
+            parts.append(lambda segment, scatter=scatter: scatter(segment) * bed.detector(segment))
+    covered = Correction.RANDOMS in source.info.corrections or bed.terms.keys() & {"background", "randoms"}
+    delayeds = counts.delayeds if counts.delayeds and not covered and counts.delayeds.per_plane.any() else None
+    if delayeds:
+        per_plane, pattern = efficiency.smooth_randoms(delayeds, bed.survey.gaps)
+
+        def totals(segment: Segment) -> Array:
+            return per_plane[layout.stored(segment)]
+
+        if not parts and "norm" not in bed.terms:
+            return lambda segment: totals(segment) * pattern, _direct(layout, totals) * pattern, True
+        parts.append(lambda segment: totals(segment) * pattern)
+    if not parts:
+        return None, None, False
+
+    def background(segment: Segment) -> Array:
+        return reduce(np.add, (part(segment) for part in parts))
+
+    return background, _direct(layout, bed.live_only(background)), bool(delayeds)
+
+
+def _fore(counts: Counts, background: Reader | None, bed: Bed) -> Array:
+    def corrected(segment: Segment) -> Array:
+        multiplier = corrections.reciprocal(bed.efficiency(segment))
+        trues = counts.prompts(segment) - background(segment) if background else counts.prompts(segment)
+        return corrections.filled(trues * multiplier, multiplier > 0)
+
+    return rebinning.fourier_rebin(counts.layout, corrected, bed.efficiency)
+
+
+def direct_prompts(counts: Counts) -> Array:
+    return _direct(counts.layout, counts.prompts)
+
+
+def to_stack(source: Source, counts: Counts, bed: Bed, done: set[Correction], direct: Array | None = None) -> Sinogram:
+    """`done` names what the bed's files correct. `direct` is `direct_prompts(counts)`, if that is at hand."""
+    by_segment, background, used_delayeds = _background(source, counts, bed)
+    summed = bed.direct_efficiency
+    if bed.survey.fore:
+        assert summed is not None
+        values = _fore(counts, by_segment, bed) * summed
+        values = values if background is None else values + background
+    elif direct is None or "norm" in bed.terms:
+        values = _direct(counts.layout, bed.live_only(counts.prompts))
+    else:
+        values = direct
+    multiplier = None if summed is None else corrections.reciprocal(summed)
+    own_multiplier, own_background = source.terms() if source.terms else (None, None)
+    if own_multiplier is not None:
+        multiplier = own_multiplier if multiplier is None else multiplier * own_multiplier
+    if own_background is not None:
+        background = own_background if background is None else background + own_background
+    done = done | source.info.corrections | ({Correction.RANDOMS} if used_delayeds else set())
+    info = replace(source.info, corrections=frozenset(done))
+    notes = bed.survey.notes + ("Randoms come from the smoothed delayed counts.",) * used_delayeds
+    stack = corrections.noted(Sinogram(values, source.layout.geometry, info, multiplier, background), *notes)
+    return corrections.scaled(stack, 1 / source.kept) if source.kept < 1 else stack
