@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from petgan.geometry import FWHM_PER_SIGMA, Array, Coordinates, Grid, SinogramGeometry
+from petgan.physics.tissues import WATER_PER_MM
 
-WATER_PER_MM = 0.0096
 _DIRECTIONS = 72
 _HARMONICS = 10
 _OFFSETS_MM = np.arange(-20.0, 56.0)  # where profiles are sampled, outward from the current edge
@@ -38,11 +38,15 @@ class Outline:
 
     def filled(self, grid: Grid) -> Array:
         """The share of each pixel that lies inside, of shape (planes, y, x)."""
+        return np.clip(self.depth_mm(grid) / np.float32(grid.pixel_mm) + 0.5, 0, 1)
+
+    def depth_mm(self, grid: Grid) -> Array:
+        """How far each pixel lies under its plane's outline."""
         axis, reach = grid.axis_mm.astype(np.float32), self.reach_mm.astype(np.float32)
         depth = np.full((len(reach), grid.matrix, grid.matrix), np.inf, np.float32)
         for angle, limit in zip(self.angles_rad.astype(np.float32), reach.T, strict=True):
             np.minimum(depth, limit[:, None, None] - (axis * np.cos(angle) + axis[:, None] * np.sin(angle)), out=depth)
-        return np.clip(depth / np.float32(grid.pixel_mm) + 0.5, 0, 1)
+        return depth
 
 
 def find_outline(emission: Array, geometry: SinogramGeometry, psf_fwhm_mm: float) -> Outline:

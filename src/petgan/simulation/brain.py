@@ -11,13 +11,12 @@ from petgan.errors import PetganError
 from petgan.geometry import Array, Coordinates, SinogramGeometry
 from petgan.image import Image
 from petgan.physics.resampling import resample
+from petgan.physics.tissues import BONE_PER_MM, WATER_PER_MM
 from petgan.simulation import kinetics
-from petgan.simulation.acquisition import WATER_PER_MM
 from petgan.simulation.anatomy import BRAIN_CENTRE_LPS_MM, Tissue, head
 from petgan.simulation.settings import BrainSettings, Orientation
 from petgan.simulation.subjects import Subject, fine_affine, fine_axes, water_map
 
-BONE_PER_MM = 0.0143
 # By BrainWeb's labels: uptake in the static frame with grey matter at 1, and the curve that it follows.
 _UPTAKE = {
     0: (0.0, kinetics.SOFT_TISSUE),  # air

@@ -14,7 +14,8 @@ from petgan.geometry import Array, Coordinates, Grid, SinogramGeometry, centres_
 from petgan.image import Image, scanner_affine, to_patient
 from petgan.physics.resampling import resample
 from petgan.physics.rigid import Move
-from petgan.simulation.acquisition import WATER_PER_MM, Acquisition, Protocol, acquire
+from petgan.physics.tissues import WATER_PER_MM
+from petgan.simulation.acquisition import Acquisition, Protocol, acquire
 from petgan.sinogram import ScanInfo
 
 MOST_VOXELS = 200_000_000
