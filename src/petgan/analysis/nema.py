@@ -1,0 +1,180 @@
+"""The image-quality figures of NEMA NU 2, with the contrast-to-noise ratio and EARL recovery."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from petgan.analysis.nema_body import with_slices_along
+from petgan.analysis.nema_earl import Uptake, uptake
+from petgan.analysis.nema_regions import (
+    BACKGROUND_COUNT,
+    BACKGROUND_DIAMETER_MM,
+    BACKGROUND_OFFSETS_MM,
+    LUNG_DIAMETER_MM,
+    Regions,
+    Spot,
+    circle,
+    lay_out,
+)
+from petgan.analysis.nema_spheres import Placement, locate
+from petgan.errors import PetganError
+from petgan.geometry import Coordinates
+from petgan.image import Image
+from petgan.nema_phantom import SPHERE_DIAMETERS_MM
+from petgan.physics.resampling import to_index
+
+FILLS = {2012: (True,) * 4 + (False,) * 2, 2018: (True,) * 6}  # which spheres are hot
+LUNG_MARGINS_MM = {2012: 10.0, 2018: 30.0}
+_NOISE_FREE = 1e-3  # below this, the background's SD is rounding and the blur of distant walls
+
+
+@dataclass(frozen=True)
+class Sphere:
+    """NaN means that a figure does not exist: CNR without noise, or EARL's measures for a cold sphere."""
+
+    diameter_mm: float
+    hot: bool
+    centre_lps_mm: tuple[float, ...]
+    mean: float
+    background_mean: float  # in circles of the same diameter
+    contrast_percent: float
+    variability_percent: float
+    cnr: float
+    uptake: Uptake
+    recovery: Uptake
+
+
+@dataclass(frozen=True, eq=False)
+class NemaResult:
+    spheres: tuple[Sphere, ...]  # from small to large
+    ratio: float
+    edition: int
+    background_mean: float
+    background_sd: float  # of voxels
+    lung_by_slice_percent: tuple[float, ...]
+    sphere_bq_ml: float | None  # the truth behind `recovery`; None if that is the measured background times the ratio
+    tilt_deg: float  # between the phantom's axis and the slices' normal
+    placement: Placement
+    regions: Regions
+    image: Image  # as the regions index it
+    notes: tuple[str, ...]
+
+    @property
+    def lung_residual_percent(self) -> float:
+        return float(np.mean(self.lung_by_slice_percent))
+
+    @property
+    def noise_percent(self) -> float:
+        return 100 * self.background_sd / self.background_mean
+
+    @property
+    def calibration(self) -> float:
+        """Measured over true background concentration, where the truth is known."""
+        return self.background_mean * self.ratio / (self.sphere_bq_ml or math.nan)
+
+
+def analyse(
+    image: Image,
+    ratio: float,
+    placement: Placement | None = None,
+    *,
+    edition: int | None = None,
+    common_slice: bool = False,
+    sphere_bq_ml: float | None = None,
+) -> NemaResult:
+    """Measure an image of the body phantom, filled at `ratio` to 1.
+
+    Without `placement`, the phantom is found in the image. Without `edition` (2012 or 2018), so are the cold spheres.
+    `sphere_bq_ml` is the hot spheres' true concentration at the image's reference time, for a calibrated image.
+    """
+    if not 1 < ratio < math.inf:
+        raise PetganError(f"the ratio is {ratio:g}, but hot spheres hold more than the background. Give one above 1.")
+    if edition is not None and edition not in FILLS:
+        raise PetganError(f"there are no rules for the edition of {edition}. Choose 2012 or 2018.")
+    placement = placement or locate(image)
+    alignment = np.abs(placement.body.frame.axes_lps[2] @ image.affine_lps[:3, 2::-1]) / image.voxel_mm
+    image = with_slices_along(image, int(alignment.argmax()))
+    hot = FILLS[edition] if edition else placement.hot
+    edition = edition or (2018 if all(hot) else 2012)
+    regions = lay_out(image, placement, LUNG_MARGINS_MM[edition], common_slice)
+    level, sd = _pooled(image, regions.background)
+    if level <= 0:
+        raise PetganError("the background regions hold no activity. Check that the image shows the filled phantom.")
+    spheres = []
+    for diameter, is_hot, centre, spot in zip(
+        SPHERE_DIAMETERS_MM, hot, placement.centres_lps_mm, regions.spheres, strict=True
+    ):
+        mean, around = float(_means(image, [spot], diameter)[0]), _means(image, regions.background, diameter)
+        background = float(around.mean())
+        difference = mean - background if is_hot else background - mean
+        measures = uptake(image, centre, diameter, level) if is_hot else Uptake()
+        spheres.append(
+            Sphere(
+                diameter_mm=diameter,
+                hot=is_hot,
+                centre_lps_mm=tuple(centre.tolist()),
+                mean=mean,
+                background_mean=background,
+                contrast_percent=100 * difference / background / (ratio - 1 if is_hot else 1),
+                variability_percent=100 * float(around.std(ddof=1)) / background,
+                cnr=difference / sd if sd > _NOISE_FREE * level else math.nan,
+                uptake=measures,
+                recovery=Uptake(*(value / (sphere_bq_ml or level * ratio) for value in measures)),
+            )
+        )
+    lung = tuple((100 * _means(image, regions.lung, LUNG_DIAMETER_MM) / level).tolist())
+    tilt_deg = math.degrees(math.acos(min(alignment.max(), 1)))
+    notes = (
+        *placement.notes,
+        *_doubts_on_fill(spheres, placement, ratio),
+        *_doubts_on_regions(image, spheres, regions),
+    )
+    return NemaResult(
+        tuple(spheres), ratio, edition, level, sd, lung, sphere_bq_ml, tilt_deg, placement, regions, image, notes
+    )
+
+
+def _means(image: Image, spots: Sequence[Spot], diameter_mm: float) -> Coordinates:
+    circles = (circle(image, spot, diameter_mm) for spot in spots)
+    return np.array([(values * areas).sum() / areas.sum() for values, areas in circles])
+
+
+def _pooled(image: Image, spots: Sequence[Spot]) -> tuple[float, float]:
+    """Mean and standard deviation of all the voxels in the largest background circles."""
+    circles = [circle(image, spot, BACKGROUND_DIAMETER_MM) for spot in spots]
+    values, areas = (np.concatenate([part.ravel() for part in parts]) for parts in zip(*circles, strict=True))
+    mean = np.average(values, weights=areas)
+    return float(mean), math.sqrt(np.average((values - mean) ** 2, weights=areas))
+
+
+def _doubts_on_fill(spheres: list[Sphere], placement: Placement, ratio: float) -> Iterator[str]:
+    for sphere, looks_hot in zip(spheres, placement.hot, strict=True):
+        if sphere.hot != looks_hot:
+            seen, taken = ("hot", "cold") if looks_hot else ("cold", "hot")
+            yield f"The {sphere.diameter_mm:g} mm sphere looks {seen}, but the chosen edition takes it as {taken}."
+    if tuple(sphere.hot for sphere in spheres) not in FILLS.values():
+        yield "The cold spheres are not those of the 2012 or the 2018 edition."
+    largest = next((sphere for sphere in reversed(spheres) if sphere.hot), None)
+    if largest and not 35 < largest.contrast_percent < 110:
+        yield (
+            f"The {largest.diameter_mm:g} mm sphere holds {largest.mean / largest.background_mean:.1f} times the "
+            f"background, which is unlikely at a ratio of {ratio:.3g}. Check the ratio."
+        )
+
+
+def _doubts_on_regions(image: Image, spheres: list[Sphere], regions: Regions) -> Iterator[str]:
+    wanted, slice_mm, planes = BACKGROUND_COUNT * len(BACKGROUND_OFFSETS_MM), image.voxel_mm[0], len(image.values)
+    if len(regions.background) < wanted:
+        yield f"Only {len(regions.background)} of the standard's {wanted} background regions lie within the slices."
+    if regions.overlap_mm > 6:
+        yield f"To keep their margins, neighbouring background regions overlap by up to {regions.overlap_mm:.0f} mm."
+    for sphere, spot in zip(spheres, regions.spheres, strict=True):
+        plane = to_index(image, sphere.centre_lps_mm)[0]
+        if (off_mm := abs(plane - spot.plane) * slice_mm) > max(slice_mm / 2 + 0.5, sphere.diameter_mm / 8):
+            yield f"The {sphere.diameter_mm:g} mm sphere's centre is {off_mm:.1f} mm off its slice: contrast reads low."
+        if sphere.hot and (planes / 2 - abs(plane + 0.5 - planes / 2)) * slice_mm < 0.4 * sphere.diameter_mm:
+            yield f"The end of the image cuts the {sphere.diameter_mm:g} mm sphere: max, A50 and peak see only part."

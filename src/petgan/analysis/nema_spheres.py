@@ -1,0 +1,273 @@
+"""Finding the six spheres: first as one rigid pattern, then each one that stands clear of the noise by itself."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import fft, ndimage
+from scipy.optimize import least_squares
+from scipy.special import expit
+
+from petgan import nema_phantom as phantom
+from petgan.analysis.nema_body import Body, Frame, NotThePhantomError, find_body, with_slices_along
+from petgan.errors import PetganError
+from petgan.geometry import Array, Coordinates
+from petgan.image import Image
+from petgan.physics.resampling import coarsened, cropped, resample, to_index, to_lps
+
+MAX_VOXEL_MM = 12.0
+_DIAMETERS = np.array(phantom.SPHERE_DIAMETERS_MM)
+_STEP_MM = 3.0
+_ACROSS = _STEP_MM * np.arange(-32, 32)  # u and v of the search volume
+_CLEAR = 6.0  # signal over noise from which a sphere's own position is better than the pattern's
+_MAX_SHIFT_MM = 8.0
+_BY_HAND = "If it is that phantom, give the spheres' positions with --centre."
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Where the phantom lies in patient coordinates. It serves every image of the same scan."""
+
+    body: Body  # with its origin in the plane of the spheres
+    centres_lps_mm: Coordinates  # (6, 3), from small to large
+    hot: tuple[bool, ...]
+    ends_mm: tuple[float, float]  # w at the ends of the background
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class _Search:
+    """The middle of the phantom, straightened to (w, v, u), and how much each ball stands out at every point."""
+
+    frame: Frame
+    w_mm: Coordinates
+    excess: list[Array]  # for each diameter: the mean over the ball / background - 1
+    snr: list[Array]
+    ends_mm: tuple[float | None, float | None]
+
+    def sample(self, maps: list[Array], uvw: Coordinates) -> Coordinates:
+        """Each sphere's map at its own points: (6, ..., 3) to (6, ...)."""
+        index = (uvw[..., ::-1] - (self.w_mm[0], _ACROSS[0], _ACROSS[0])) / _STEP_MM
+        points = index.reshape(6, -1, 3)
+        found = [ndimage.map_coordinates(m, at.T, order=1, mode="nearest") for m, at in zip(maps, points, strict=True)]
+        return np.reshape(found, uvw.shape[:-1])
+
+
+def locate(image: Image, centres_lps_mm: Coordinates | None = None) -> Placement:
+    """Find the phantom at any turn, mirror, tilt or offset. Given centres are taken as they are."""
+    if max(image.voxel_mm) > MAX_VOXEL_MM:
+        size = " x ".join(f"{mm:.3g}" for mm in image.voxel_mm[::-1])
+        raise PetganError(f"voxels of {size} mm cannot show the spheres. Use at most {MAX_VOXEL_MM:g} mm.")
+    refusals = []
+    for axis in range(3):  # a header may put the phantom's axis along any of the three
+        view = with_slices_along(image, axis)
+        if min(np.multiply(view.values.shape, view.voxel_mm)[1:]) > 180:
+            try:
+                return _place(view, find_body(view), centres_lps_mm)
+            except NotThePhantomError as refusal:
+                refusals.append(refusal)
+    raise refusals[0] if refusals else NotThePhantomError("the image is too small to hold it")
+
+
+def _place(image: Image, body: Body, given: Coordinates | None) -> Placement:
+    search = _search(image, body.frame)
+    notes = []
+    if given is None:
+        centres, clear = _refine(image, search, _pattern(search))
+        notes += [
+            f"The {diameter:g} mm sphere does not stand clear of the noise; it is placed from the others."
+            for diameter in _DIAMETERS[~clear]
+        ]
+    else:
+        centres = _checked(image, body, given)
+    if not body.standard:
+        notes.append(
+            "The outline is not the standard's shape; the background regions keep inside the one that is seen."
+        )
+    if not body.has_lung:
+        notes.append("No cold lung insert is seen; the lung residual is measured where it belongs.")
+    plane_mm = centres[:, 2].mean()
+    placed = replace(body, frame=body.frame.moved([0, 0, plane_mm]))
+    (u0, v0), (u1, v1) = centres[-2:, :2]
+    if u0 * v1 < u1 * v0:  # mirror the frame with the spheres, so that a mirrored image gets the same regions
+        frame = replace(placed.frame, axes_lps=placed.frame.axes_lps * [[-1], [1], [1]])
+        placed = replace(placed, frame=frame, outline_mm=placed.outline_mm[(179 - np.arange(360)) % 360] * (-1, 1))
+    return Placement(placed, body.frame.to_lps(centres), _hot(search, centres), _ends(search, plane_mm), tuple(notes))
+
+
+def _straightened(image: Image, frame: Frame) -> tuple[Array, Coordinates]:
+    """The image on the search grid, NaN where it is out of view, and the w of each plane."""
+    corners = frame.to_lps([(u, v, w) for u in (-100, 100) for v in (-100, 100) for w in (-160, 160)])
+    source = coarsened(cropped(image, corners, 0), _STEP_MM)
+    w_mm = _STEP_MM * np.arange(-53, 54)
+    w_mm = w_mm[_in_view(source, frame.to_lps(np.outer(w_mm, (0, 0, 1))))]
+    affine = np.eye(4)
+    affine[:3, :3], affine[:3, 3] = frame.axes_lps.T * _STEP_MM, frame.to_lps([_ACROSS[0], _ACROSS[0], w_mm[0]])
+    return resample(source, (len(w_mm), len(_ACROSS), len(_ACROSS)), affine, fill=np.nan).values, w_mm
+
+
+def _in_view(image: Image, points_lps: Coordinates) -> np.ndarray:
+    half = np.array(image.values.shape) / 2
+    return (np.abs(to_index(image, points_lps) + 0.5 - half) <= half).all(axis=-1)
+
+
+def _search(image: Image, frame: Frame) -> _Search:
+    values, w_mm = _straightened(image, frame)
+    radius = np.hypot(_ACROSS, _ACROSS[:, None])
+    water = (radius > 32) & (radius < 92)
+    with warnings.catch_warnings(action="ignore"):  # planes that a tilt takes out of view
+        # Means of small tiles, because the median of noisy voxels lies below their mean.
+        tiles = np.where(water, values, np.nan).reshape(len(values), 16, 4, 16, 4).mean(axis=(2, 4))
+        levels = np.nan_to_num(np.nanmedian(tiles, axis=(1, 2)))
+        level = float(np.median(levels[np.abs(w_mm) <= 45]))
+        if level <= 0:
+            raise NotThePhantomError("its background holds no activity")
+        filled, ends_mm = _length(levels > level / 2, w_mm)
+        # Spheres cover much of their own planes, so the level may follow only slow changes along the axis.
+        levels = np.maximum(ndimage.median_filter(levels, 31, mode="mirror"), level / 2)
+        known = np.isfinite(values) & water & filled[:, None, None]
+        excess = np.where(known, values / levels[:, None, None] - 1, 0).astype(np.float32)
+        means, voxels = _ball_means(excess, np.isfinite(values) & filled[:, None, None])
+        detail = np.where(known, (means[1] - means[3]) * np.sqrt(voxels[1]), np.nan)
+        noise = 1.8 * np.nanmedian(np.abs(detail), axis=(1, 2))  # of one voxel, were the noise white
+        noise = np.fmax(noise, np.nanpercentile(noise, 40))[:, None, None]
+    snr = [mean / np.fmax(noise / np.sqrt(count), 0.01) for mean, count in zip(means, voxels, strict=True)]
+    return _Search(frame, w_mm, means, [np.where(filled[:, None, None], s, 0) for s in snr], ends_mm)
+
+
+def _length(active: np.ndarray, w_mm: Coordinates) -> tuple[np.ndarray, tuple[float | None, float | None]]:
+    """The planes well inside the phantom, and its ends where they are in view."""
+    below, above = w_mm[~active & (w_mm < 0)], w_mm[~active & (w_mm > 0)]
+    low = float(below.max()) + _STEP_MM / 2 if below.size else None
+    high = float(above.min()) - _STEP_MM / 2 if above.size else None
+    filled = (w_mm > (-np.inf if low is None else low + 6)) & (w_mm < (np.inf if high is None else high - 6))
+    return filled, (low, high)
+
+
+def _ball_means(excess: Array, seen: np.ndarray) -> tuple[list[Array], list[Array]]:
+    """For each sphere, the mean over a soft-edged ball at every point, and the number of voxels in that mean."""
+    shape = (fft.next_fast_len(len(excess) + 9), *excess.shape[1:])
+    w, v, u = np.ix_(*(fft.fftfreq(count, 1 / count).astype(np.float32) * _STEP_MM for count in shape))
+    distance = np.sqrt(w**2 + v**2 + u**2)
+    spectra = fft.rfftn(np.stack([excess, seen.astype(np.float32)]), shape, axes=(1, 2, 3))
+    means, voxels = [], []
+    for diameter in phantom.SPHERE_DIAMETERS_MM:
+        ball = expit((diameter / 2 - distance) / 1.3)
+        total, count = fft.irfftn(spectra * fft.rfftn(ball), shape, axes=(1, 2, 3))[:, : len(excess)]
+        voxels.append(np.maximum(count, 1))
+        means.append(total / voxels[-1])
+    return means, voxels
+
+
+def _score(snr: Coordinates) -> Coordinates:
+    """Rewards all six spheres at once, so that no single bright object decides."""
+    return np.log1p((snr / 3) ** 2).sum(axis=0)
+
+
+def _pattern(search: _Search) -> Coordinates:
+    """(u, v, w) of the six spheres in the rigid ring that fits best."""
+    rings = np.array([phantom.sphere_centres_mm(turn, mirror) for mirror in (False, True) for turn in range(0, 360, 3)])
+    trials = np.empty((6, len(rings), len(search.w_mm), 3))
+    trials[..., :2], trials[..., 2] = rings.swapaxes(0, 1)[:, :, None], search.w_mm
+    best = trials.reshape(6, -1, 3)[:, _score(search.sample(search.snr, trials)).argmax()]
+    shifts = np.stack(np.meshgrid(*[np.arange(-3.0, 3.1, 0.75)] * 3), axis=-1).reshape(-1, 3)
+    shifts = shifts[np.abs(best[0, 2] + shifts[:, 2] - search.w_mm.mean()) <= np.ptp(search.w_mm) / 2 + 1e-6]
+    return best + shifts[_score(search.sample(search.snr, best[:, None] + shifts)).argmax()]
+
+
+def _refine(image: Image, search: _Search, pattern: Coordinates) -> tuple[Coordinates, np.ndarray]:
+    """The centres, and which were fitted. Refuses what is not six spheres of the right sizes."""
+    snr, excess = np.abs(search.sample(search.snr, pattern)), search.sample(search.excess, pattern)
+    if snr[5] < 5 or snr[4] < 3.5 or np.sum(snr[:4] ** 2) < 9 or np.abs(excess[4:]).min() < 0.08:
+        raise NotThePhantomError("no ring of six spheres is seen", _BY_HAND)
+    clear, centres, signals = (snr > _CLEAR) & (np.abs(excess) > 0.1), pattern.copy(), np.zeros(6)
+    for n in np.flatnonzero(clear):
+        centre_lps, diameter, signals[n] = _fit_sphere(image, search.frame.to_lps(pattern[n]), _DIAMETERS[n])
+        centres[n] = search.frame.to_own(centre_lps)
+        clear[n] = np.linalg.norm(centres[n] - pattern[n]) < _MAX_SHIFT_MM
+        if (
+            (n >= 4 or diameter > _DIAMETERS[n])
+            and snr[n] > 2 * _CLEAR
+            and not (clear[n] and abs(diameter - _DIAMETERS[n]) < 7)
+        ):
+            raise NotThePhantomError(
+                f"what stands in the {_DIAMETERS[n]:g} mm sphere's place has another size", _BY_HAND
+            )
+    rising = signals[clear & (snr > 2 * _CLEAR) & (excess > 0)]
+    if (np.diff(rising) < 0).any():
+        raise NotThePhantomError("the spheres do not stand in order of size", _BY_HAND)
+    if clear.sum() >= 3:
+        pattern = _laid_over(pattern, centres, clear)
+    return np.where(clear[:, None], centres, pattern), clear
+
+
+def _laid_over(pattern: Coordinates, centres: Coordinates, clear: np.ndarray) -> Coordinates:
+    """The pattern, turned in its plane and shifted onto the fitted centres."""
+    old, new = (points[:, 0] + 1j * points[:, 1] for points in (pattern, centres))
+    old -= old[clear].mean()
+    moved = old * np.exp(1j * np.angle(np.vdot(old[clear], new[clear]))) + new[clear].mean()
+    return np.column_stack([moved.real, moved.imag, np.full(6, centres[clear, 2].mean())])
+
+
+def _fit_sphere(image: Image, start_lps: Coordinates, diameter_mm: float) -> tuple[Coordinates, float, float]:
+    """Centre, diameter and total signal of the blurred ball that fits best. A ball's shape ignores a filled stem."""
+    reach_mm = diameter_mm / 2 + 9
+    patch = coarsened(cropped(image, start_lps[None], reach_mm), max(diameter_mm / 16, 1.5))
+    offsets = to_lps(patch, np.moveaxis(np.indices(patch.values.shape), 0, -1)) - start_lps
+    near = np.linalg.norm(offsets, axis=-1) < reach_mm
+    offsets, values = offsets[near], patch.values[near].astype(np.float64)
+    values = (values - values.mean()) / (values.std() or 1)
+
+    def ball(p: Coordinates) -> tuple[Coordinates, float]:
+        shape = expit((p[3] / 2 - np.linalg.norm(offsets - p[:3], axis=1)) / p[4])
+        centred = shape - shape.mean()
+        return shape, centred @ values / max(centred @ centred, 1e-9)
+
+    def residuals(p: Coordinates) -> Coordinates:
+        shape, height = ball(p)
+        # The last terms hold the ball in place along a direction that a thin slab leaves open.
+        return np.concatenate([height * (shape - shape.mean()) - values, 0.1 * p[:3]])
+
+    sharpest = max(min(patch.voxel_mm) / 4, 0.5)
+    bounds = [-10, -10, -10, 0.6 * diameter_mm, sharpest], [10, 10, 10, diameter_mm + 12, 5]
+    fit = least_squares(
+        residuals, [0, 0, 0, diameter_mm, sharpest + 1], bounds=bounds, xtol=1e-3, ftol=1e-4, max_nfev=20
+    )
+    shape, height = ball(fit.x)
+    signal = height * shape.sum() * patch.values[near].std() * np.prod(patch.voxel_mm)
+    return start_lps + fit.x[:3], float(fit.x[3]), float(signal)
+
+
+def _checked(image: Image, body: Body, given_lps: Coordinates) -> Coordinates:
+    centres = body.frame.to_own(given_lps)
+    for diameter, lps, (u, v, _) in zip(_DIAMETERS, given_lps, centres, strict=True):
+        if not _in_view(image, lps) or abs(np.hypot(u, v) - phantom.RING_RADIUS_MM) > 20:
+            axis = ", ".join(f"{mm:.0f}" for mm in body.frame.origin_lps)
+            raise PetganError(
+                f"the centre given for the {diameter:g} mm sphere is not on the ring of spheres, which lies "
+                f"{phantom.RING_RADIUS_MM:.0f} mm from the axis through ({axis}). Give DICOM (LPS) millimetres."
+            )
+    if np.sort(np.linalg.norm(centres - centres[:, None], axis=-1))[:, 1].min() < 25:
+        raise PetganError("two of the given centres lie in the same sphere. Give each once, from small to large.")
+    return centres
+
+
+def _hot(search: _Search, centres: Coordinates) -> tuple[bool, ...]:
+    """A small sphere that is faint, as its wall can make it, is filled like the next larger one."""
+    excess, snr = search.sample(search.excess, centres), search.sample(search.snr, centres)
+    hot = excess > 0
+    for n in (3, 2, 1, 0):
+        if abs(excess[n]) < 0.2 or abs(snr[n]) < 4:
+            hot[n] = n == 3 or hot[n + 1]
+    return tuple(hot.tolist())
+
+
+def _ends(search: _Search, plane_mm: float) -> tuple[float, float]:
+    """An end that is out of view is put as near as the phantom's dimensions allow."""
+    low, high = search.ends_mm
+    lid, length = phantom.SPHERE_PLANE_TO_LID_MM, phantom.BODY_LENGTH_MM
+    bottom = min(search.w_mm[0], plane_mm - lid, np.inf if high is None else high - length) if low is None else low
+    top = max(search.w_mm[-1], plane_mm + lid, -np.inf if low is None else low + length) if high is None else high
+    return float(bottom - plane_mm), float(top - plane_mm)
