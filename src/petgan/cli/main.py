@@ -20,8 +20,12 @@ from petgan.workflows.failures import explain
 
 # Modules of `petgan.cli` with a `register(app)`, in the order of the help page.
 GROUPS: tuple[str, ...] = (
-    # one line for each group
+    "demo",
+    "reconstruct",
+    "scans",
+    "stats",
     "train",
+    "weights",
 )
 
 
