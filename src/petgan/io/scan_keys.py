@@ -182,6 +182,7 @@ def scan_info(
     if resolution_mm is not None and not 0 <= resolution_mm <= 50:
         raise header.error(f"a resolution of {resolution_mm:g} mm fits no scanner. Correct the header.")
     isotope = header.text(header.first("isotope name", "radionuclide name [1]"), "")
+    factor = _positive(header, f"decay correction factor [{frame}]", "decay correction factor")
     info = ScanInfo(
         scanner=scanner.name if scanner else None if plain(system) in ("", "unknown", "userdefined") else system,
         resolution_fwhm_mm=resolution_mm,
@@ -192,7 +193,7 @@ def scan_info(
         branching_fraction=_positive(header, "isotope branching factor", "radionuclide branching factor [1]"),
         tracer=header.text("radiopharmaceutical", None),
         injected_bq=_positive(header, "tracer activity at time of injection (Bq)"),
-        decay_factor=_positive(header, "decay correction factor") if Correction.DECAY in corrections else None,
+        decay_factor=factor if Correction.DECAY in corrections else None,
         corrections=corrections,
         units="Bq/mL" if Correction.CALIBRATION in corrections else ScanInfo.units,
         notes=tuple(notes),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -136,37 +137,41 @@ def _ring(geometry: SinogramGeometry) -> tuple[int, float]:
     return crystals, crystals * geometry.bin_mm / math.pi
 
 
-def _scan_keys(info: ScanInfo) -> dict[str, object]:
+def _scan_keys(infos: Sequence[ScanInfo], scales: Sequence[float] | None, frame_bytes: int) -> dict[str, object]:
+    info = infos[0]
     keys: dict[str, object] = {
         "patient orientation": "head_in" if info.patient_position.startswith("HF") else "feet_in",
         "patient rotation": _ROTATIONS[info.patient_position[2:]],
-        "number of time frames": 1,
-        "image duration (sec)[1]": info.duration_s,
-        "image relative start time (sec)[1]": info.frame_start_s,
+        "number of time frames": len(infos),
         "number of radionuclides": 1 if info.isotope or info.half_life_s else None,
         "radionuclide name[1]": info.isotope,
         "radionuclide halflife (sec)[1]": info.half_life_s,
         "radionuclide branching factor[1]": info.branching_fraction,
-        # STIR passes over the keys from here on.
+        # STIR has no keys for these, and passes over them.
         "radiopharmaceutical": info.tracer,
         "tracer activity at time of injection (Bq)": info.injected_bq,
-        "decay correction factor": info.decay_factor,
         "resolution FWHM (mm)": info.resolution_fwhm_mm,
         "centre LPS (mm)": "{{{}, {}, {}}}".format(*info.centre_lps_mm) if any(info.centre_lps_mm) else None,
     }
+    for index, frame in enumerate(infos):
+        keys |= {
+            f"image duration (sec)[{index + 1}]": frame.duration_s,
+            f"image relative start time (sec)[{index + 1}]": frame.frame_start_s,
+            f"image scaling factor[{index + 1}]": None if scales is None else float(scales[index]),
+            f"data offset in bytes[{index + 1}]": index * frame_bytes,
+            f"decay correction factor[{index + 1}]": frame.decay_factor,
+        }
     for name, moment in (("study", info.scan_start), ("tracer injection", info.injection_time)):
         if moment:
             keys |= {f"{name} date": f"{moment:%Y:%m:%d}", f"{name} time": f"{moment:%H:%M:%S%z}"}
     return keys
 
 
-def write_stir(path_hs: Path, sinogram: Sinogram) -> None:
-    """Write `sinogram.corrected` as `path_hs` and a `.s` file beside it."""
-    geometry, info, data = sinogram.geometry, sinogram.info, path_hs.with_suffix(".s")
+def _geometry_keys(geometry: SinogramGeometry, info: ScanInfo, data: Path) -> dict[str, object]:
     crystals, radius_mm = _ring(geometry)
     half = geometry.planes % 2 if geometry.planes > 1 else 0  # 2 x rings - 1 planes, or else one for each ring
     corrections = ["arc correction"] * (geometry.arc_radius_mm is None) + sorted(info.corrections)
-    keys: dict[str, object] = {
+    return {
         "!INTERFILE": "",
         "!imaging modality": "PT",
         "name of data file": data.name,
@@ -202,10 +207,21 @@ def write_stir(path_hs: Path, sinogram: Sinogram) -> None:
         "Default number of arc-corrected bins": geometry.bins,
         "End scanner parameters": "",
         "effective central bin size (cm)": geometry.bin_mm / 10,
-        **_scan_keys(info),
-        "!END OF INTERFILE": "",
     }
+
+
+def write_stir(path_hs: Path, frames: Sinogram | Iterable[Sinogram], scales: Sequence[float] | None = None) -> None:
+    """Write the corrected values of one stack, or of time frames on one geometry, as `path_hs` and a `.s` beside it.
+
+    Readers multiply each frame by its entry in `scales`, so the file can hold whole counts.
+    """
+    data, infos = path_hs.with_suffix(".s"), []
+    with data.open("wb") as file:
+        for frame in [frames] if isinstance(frames, Sinogram) else frames:
+            np.ascontiguousarray(frame.corrected, "<f4").tofile(file)
+            infos.append(frame.info)
+    keys = _geometry_keys(frame.geometry, infos[0], data) | _scan_keys(infos, scales, 4 * frame.values.size)
+    keys["!END OF INTERFILE"] = ""
     texts = {key: f"{value:.10g}" if isinstance(value, float) else value for key, value in keys.items()}
     lines = [f"{key} := {' '.join(str(text).splitlines())}".rstrip() for key, text in texts.items() if text is not None]
-    np.ascontiguousarray(sinogram.corrected, "<f4").tofile(data)
     path_hs.write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")

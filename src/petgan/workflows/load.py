@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from petgan.physics import corrections
 from petgan.recon.settings import Progress
 from petgan.sinogram import Correction, Sinogram
 from petgan.source import Source
-from petgan.workflows import load_stack, load_terms
+from petgan.workflows import load_mu_map, load_stack, load_terms
 from petgan.workflows.load_options import LoadOptions, Rebinning
 from petgan.workflows.load_sources import Identity, Sources, identify, open_sources
 from petgan.workflows.load_stack import Bed, Survey
@@ -62,6 +61,14 @@ class Scan:
             self._last = frame, tuple(self._stack(frame, bed) for bed in range(len(self._sources.frames[frame])))
         return self._last[1]
 
+    @property
+    def mu_map(self) -> tuple[Array, float] | None:
+        """The first bed's map in 1/mm, as centred (planes, y, x) on scanner axes, and its pixel size in mm."""
+        if not self._options.mu_map:
+            return None
+        placed = load_mu_map.place(self._sources.frames[0][0], self._options)
+        return placed.per_mm, placed.pixel_mm
+
     def _stack(self, frame: int, bed_index: int) -> Sinogram:
         source, options = self._sources.frames[frame][bed_index], self._options
         terms = load_terms.find_terms(source, options, self._sources.place(frame, bed_index))
@@ -74,7 +81,7 @@ class Scan:
         if self._survey is None:
             self._survey = load_stack.survey(source, counts, direct, options, "norm" in terms)
         if options.mu_map and bed_index not in self._mu:
-            self._mu[bed_index] = _mu_integrals(source, options, direct)
+            self._mu[bed_index] = load_mu_map.line_integrals(source, options, direct)
         mu, notes = self._mu.get(bed_index, (None, ()))
         key = (bed_index, layout, _identities(terms, source))
         if not self._bed or self._bed[0] != key:
@@ -104,37 +111,6 @@ def _identities(terms: dict[str, Term], source: Source) -> Sequence[object]:
     """Equal for frames that can share a `Bed`. Terms in counts belong to one frame."""
     own = [source] if terms.keys() - {"norm", "acf"} else []
     return (*((name, term.path) for name, term in terms.items()), *own)
-
-
-def _mu_integrals(source: Source, options: LoadOptions, direct: Array) -> tuple[Array, tuple[str, ...]]:
-    from petgan.io.images import read_image
-    from petgan.physics import attenuation_map
-
-    assert options.mu_map
-    image = read_image(options.mu_map, modality="CT")
-    scaled = (np.maximum(image.values, 0) * np.float32(options.mu_scale), "scaled units") if options.mu_scale else None
-    if not (converted := scaled or attenuation_map.to_per_cm(image)):
-        raise PetganError(f"{options.mu_map}: its values are not HU, 1/cm or 1/mm. Give --mu-scale to make them 1/cm.")
-    affine = image.affine_lps.copy()
-    affine[:3, 3] += options.mu_shift_mm or 0
-    placed = replace(image, values=converted[0], affine_lps=affine)
-    integrals, covered = attenuation_map.line_integrals(placed, source.layout.geometry, source.info)
-    if integrals.max() > math.log(1e9):
-        raise PetganError(f"{options.mu_map}: it would absorb everything. Check its units, and --mu-scale.")
-    profile = np.abs(direct.sum((1, 2), dtype=np.float64))
-    beyond = float(profile[covered == 0].sum() / max(profile.sum(), 1e-30))
-    outside = attenuation_map.share_outside(direct, integrals * covered[:, None, None] if beyond > 0.1 else integrals)
-    if outside > 0.03 or not covered.any():
-        centre = affine[:3] @ (*(np.array(image.values.shape[::-1]) - 1) / 2, 1)
-        ours, its = (" ".join(f"{mm:.0f}" for mm in point) for point in (source.info.centre_lps_mm, centre))
-        raise PetganError(
-            f"{options.mu_map}: it misses the emission outline ({outside:.0%} of the counts). Its centre is at LPS "
-            f"{its} mm, and the scan's at {ours}. Give this scan's map, or move it with --mu-shift."
-        )
-    notes = [f"Attenuation comes from a map in {converted[1]}, placed by its coordinates."]
-    if missing := int((covered == 0).sum()):
-        notes.append(f"The map does not reach {missing} of the planes; its end slices are repeated there.")
-    return integrals, tuple(notes)
 
 
 def load_scan(path: Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:

@@ -88,7 +88,7 @@ def _on_one_clock(sources: list[Source]) -> list[Source]:
     return shifted
 
 
-def _arrange(header: Header, sources: list[Source]) -> tuple[list[list[Source]], bool]:
+def arrange(header: Header, sources: list[Source]) -> tuple[list[list[Source]], bool]:
     """Beds by their position and frames by their time. Sets of one bed and one time are gates."""
     first = sources[0]
     if any((s.layout, s.info.patient_position) != (first.layout, first.info.patient_position) for s in sources):
@@ -140,5 +140,5 @@ def open_sources(path: Path, options: LoadOptions, progress: Progress | None = N
             raise header.error(f"already corrected for {done[0]}. Give --e7-folder the header of the raw sinogram.")
         sources = [DebugFolder(options.e7_folder, index).emission(source) for index, source in enumerate(sources)]
     sources = _on_one_clock([source.usable() for source in sources])
-    frames, gated = _arrange(header, sources)
+    frames, gated = arrange(header, sources)
     return Sources(identity, frames, sources, gated)

@@ -177,8 +177,8 @@ def _background(source: Source, counts: Counts, bed: Bed) -> tuple[Reader | None
             scatter = load_terms.normalised_scatter(term, layout)
             parts.append(lambda segment, scatter=scatter: scatter(segment) * bed.detector(segment))
     covered = Correction.RANDOMS in source.info.corrections or bed.terms.keys() & {"background", "randoms"}
-    delayeds = counts.delayeds if counts.delayeds and not covered and counts.delayeds.per_plane.any() else None
-    if delayeds:
+    delayeds = None if covered else counts.delayeds
+    if delayeds and delayeds.per_plane.any():
         per_plane, pattern = efficiency.smooth_randoms(delayeds, bed.survey.gaps)
 
         def totals(segment: Segment) -> Array:
@@ -188,7 +188,7 @@ def _background(source: Source, counts: Counts, bed: Bed) -> tuple[Reader | None
             return lambda segment: totals(segment) * pattern, _direct(layout, totals) * pattern, True
         parts.append(lambda segment: totals(segment) * pattern)
     if not parts:
-        return None, None, False
+        return None, None, bool(delayeds)
 
     def background(segment: Segment) -> Array:
         return reduce(np.add, (part(segment) for part in parts))

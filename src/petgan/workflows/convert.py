@@ -1,0 +1,137 @@
+"""`petgan import` and `petgan reorganise`: a scan, corrected and rebinned, in a file that every command reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from petgan import __version__
+from petgan.errors import PetganError
+from petgan.io import hdf5
+from petgan.io.atomic import output_file
+from petgan.io.stir import write_stir
+from petgan.physics.corrections import fill_gaps, missing, noted
+from petgan.physics.reorganisation import reorganise as reorganise_stack
+from petgan.recon.settings import Progress
+from petgan.sinogram import Sinogram
+from petgan.workflows.load import LoadOptions, Scan, identify, load_scan
+
+_HDF5 = (".h5", ".hdf5")
+
+
+@dataclass(frozen=True)
+class Converted:
+    files: tuple[Path, ...]
+    frames: int
+    beds: int
+    shape: tuple[int, ...]
+    prompts: float
+    delayeds: float | None
+    applied: tuple[str, ...]
+    missing: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def _inputs(path: Path, options: LoadOptions) -> list[Path]:
+    """All that is read, so that no output replaces it."""
+    corrections = [value for value in asdict(options).values() if isinstance(value, Path)]
+    pairs = [file.with_suffix(suffix) for file in corrections if file.suffix for suffix in (".s", ".hs")]
+    return [*identify(path).files, *corrections, *pairs]
+
+
+def _provenance(scan: Scan, options: LoadOptions, command: str) -> dict[str, Any]:
+    """Names without their folders, which often carry a patient's name."""
+    given = {name: value for name, value in asdict(options).items() if value != getattr(LoadOptions, name)}
+    return {
+        "software": f"petgan {__version__}",
+        "command": command,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "sources": [{"name": file.name, "bytes": file.stat().st_size} for file in scan.files],
+        "options": {name: value.name if isinstance(value, Path) else value for name, value in given.items()},
+    } | ({"earlier": hdf5.provenance(scan.path)} if hdf5.is_hdf5(scan.path) else {})
+
+
+class _Pass:
+    """One reading of a scan, stack by stack, with its progress and summary."""
+
+    def __init__(self, path: Path, options: LoadOptions, progress: Progress | None) -> None:
+        self._progress = progress or (lambda fraction: None)
+        self.scan = load_scan(path, options, lambda fraction: self._progress(fraction / 2))
+        self.typical = self.scan[self.scan.reference]
+        self._notes: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, int, Sinogram]]:
+        for frame, beds in enumerate(self.scan):
+            for bed, stack in enumerate(beds):
+                self._notes |= dict.fromkeys(stack.info.notes)
+                yield frame, bed, stack
+            self._progress(0.5 + (frame + 1) / len(self.scan) / 2)
+
+    def summary(self, files: tuple[Path, ...], shape: tuple[int, ...]) -> Converted:
+        totals, info = self.scan.totals.values(), self.typical[0].info
+        delayeds = [total.delayeds for total in totals if total.delayeds is not None]
+        counts = sum(total.prompts for total in totals), sum(delayeds) if delayeds else None
+        corrections = tuple(sorted(map(str, info.corrections))), tuple(missing(info))
+        return Converted(files, len(self.scan), len(self.typical), shape, *counts, *corrections, tuple(self._notes))
+
+
+def _without_gaps(stack: Sinogram) -> Sinogram:
+    return Sinogram(fill_gaps(stack), stack.geometry, stack.info)
+
+
+def import_scan(
+    path: Path,
+    output: Path,
+    options: LoadOptions | None = None,
+    *,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Converted:
+    """Write a scan as HDF5 (`.h5`), with counts and corrections apart, or corrected as STIR Interfile (`.hs`)."""
+    path, output, options = Path(path), Path(output), options or LoadOptions()
+    if output.suffix.lower() not in (*_HDF5, ".hs"):
+        raise PetganError(f"{output}: the name tells the format. End it in .h5, or in .hs for STIR.")
+    with output_file(output, overwrite, inputs=_inputs(path, options)) as staged:
+        stacks = _Pass(path, options, progress)
+        if output.suffix.lower() == ".hs":
+            if len(stacks.typical) > 1:
+                raise PetganError(f"{path}: STIR's format holds one bed. Import each subheader, or write .h5.")
+            write_stir(staged, (_without_gaps(stack) for _, _, stack in stacks))
+            return stacks.summary((output, output.with_suffix(".s")), stacks.typical[0].geometry.shape)
+        with hdf5.writer(staged, stacks.scan.gated, _provenance(stacks.scan, options, "import")) as file:
+            for frame, bed, stack in stacks:
+                totals = asdict(stacks.scan.totals[frame, bed])
+                file.add(frame, bed, stack, {name: total for name, total in totals.items() if total is not None})
+    return stacks.summary((output,), stacks.typical[0].geometry.shape)
+
+
+def reorganise_scan(
+    path: Path,
+    output: Path,
+    options: LoadOptions | None = None,
+    *,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Converted:
+    """Write the paper's 256 x 256 sinograms as HDF5, and a picture of the steps beside it."""
+    from petgan.io.steps_picture import draw_steps
+
+    path, output, options = Path(path), Path(output), options or LoadOptions()
+    if output.suffix.lower() not in _HDF5:
+        raise PetganError(f"{output}: reorganised sinograms are stored as HDF5. End the name in .h5.")
+    with output_file(output, overwrite, inputs=_inputs(path, options)) as staged:
+        stacks = _Pass(path, options, progress)
+        with hdf5.writer(staged, stacks.scan.gated, _provenance(stacks.scan, options, "reorganise")) as file:
+            for frame, bed, stack in stacks:
+                values = fill_gaps(stack)
+                square = reorganise_stack(values, stack.geometry)
+                note = f"Reorganised to 256 x 256 over {2 * square.half_width_mm:.0f} mm."
+                file.add_reorganised(frame, bed, square, noted(stack, note).info)
+                if (frame, bed) == (stacks.scan.reference, 0):
+                    draw_steps(staged.with_suffix(".png"), values, square)
+                    shape, last_note = square.values.shape, note
+    summary = stacks.summary((output, output.with_suffix(".png")), shape)
+    return replace(summary, notes=(*summary.notes, last_note))

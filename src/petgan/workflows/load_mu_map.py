@@ -1,0 +1,66 @@
+"""`--mu-map`: an image placed by its coordinates, projected, and checked against the emission data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from petgan.errors import PetganError
+from petgan.geometry import Array, Coordinates
+from petgan.physics import attenuation_map
+from petgan.source import Source
+from petgan.workflows.load_options import LoadOptions
+
+_MOST_OUTSIDE = 0.03  # of the emission, on lines that miss the map
+_MOST_UNREACHED = 0.1  # of the counts, in planes beyond the map's ends
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedMap:
+    per_mm: Array
+    pixel_mm: float
+    reached: NDArray[np.bool_]
+    unit: str  # that of the file
+    centre_lps_mm: Coordinates
+
+
+def place(source: Source, options: LoadOptions) -> PlacedMap:
+    from petgan.io.images import read_image
+
+    assert options.mu_map
+    image = read_image(options.mu_map, modality="CT")
+    scaled = (np.maximum(image.values, 0) * np.float32(options.mu_scale), "scaled units") if options.mu_scale else None
+    if not (converted := scaled or attenuation_map.to_per_cm(image)):
+        raise PetganError(f"{options.mu_map}: its values are not HU, 1/cm or 1/mm. Give --mu-scale to make them 1/cm.")
+    (per_cm, unit), affine, geometry = converted, image.affine_lps.copy(), source.layout.geometry
+    affine[:3, 3] += options.mu_shift_mm or 0
+    moved = replace(image, values=per_cm, affine_lps=affine)
+    per_mm, reached = attenuation_map.on_scanner_axes(moved, geometry, source.info)
+    centre = affine[:3] @ (*(np.array(per_cm.shape[::-1]) - 1) / 2, 1)
+    return PlacedMap(per_mm, geometry.bin_mm, reached, unit, centre)
+
+
+def line_integrals(source: Source, options: LoadOptions, emission: Array) -> tuple[Array, tuple[str, ...]]:
+    """The logarithms of the correction factors in the direct planes, and notes on them."""
+    from petgan.physics.projector import project
+
+    placed = place(source, options)
+    integrals = project(placed.per_mm, placed.pixel_mm, source.layout.geometry)
+    if integrals.max() > math.log(1e9):
+        raise PetganError(f"{options.mu_map}: it would absorb everything. Check its units, and --mu-scale.")
+    profile = np.abs(emission.sum((1, 2), dtype=np.float64))
+    unreached = float(profile[~placed.reached].sum() / max(profile.sum(), 1e-30))
+    outside = attenuation_map.share_outside(emission, integrals)
+    if outside > _MOST_OUTSIDE or unreached > _MOST_UNREACHED or not placed.reached.any():
+        ours, its = (" ".join(f"{mm:.0f}" for mm in at) for at in (source.info.centre_lps_mm, placed.centre_lps_mm))
+        raise PetganError(
+            f"{options.mu_map}: it misses the emission outline ({max(outside, unreached):.0%} of the counts). Its "
+            f"centre is at LPS {its} mm, and the scan's at {ours}. Give this scan's map, or move it with --mu-shift."
+        )
+    notes = [f"Attenuation comes from a map in {placed.unit}, placed by its coordinates."]
+    if beyond := int((~placed.reached).sum()):
+        notes.append(f"The map does not reach {beyond} of the planes; its end slices are repeated there.")
+    return integrals, tuple(notes)
