@@ -1,3 +1,10 @@
-"""PET reconstruction with a Modular GAN, beside FBP, OSEM and OSEM-PSF."""
+"""PET reconstruction with a Modular GAN, beside FBP, OSEM and OSEM-PSF.
+
+The public names are listed in `__init__.pyi`. Each is imported on first use, so the command starts quickly.
+"""
+
+import lazy_loader
 
 __version__ = "0.1.0"
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from nibabel.nifti1 import Nifti1Header
@@ -22,14 +22,13 @@ class NiftiWriter:
     """Takes the frames one at a time, so that a long series is never in memory at once."""
 
     def __init__(self, file: BinaryIO, compressed: bool, frames: int, step_s: float) -> None:
-        self._file, self._frames, self._step_s, self._started = file, frames, step_s, False
-        # Noisy floats hold no repeats worth searching for: run lengths alone pack them as small, in a third of the time.
-        self._packer = zlib.compressobj(1, wbits=_GZIP, memLevel=9, strategy=zlib.Z_RLE) if compressed else None
+        self._file, self._compressed, self._frames, self._step_s = file, compressed, frames, step_s
+        self._packer: Any = None
 
     def add(self, image: Image) -> None:
-        if not self._started:
+        if not self._packer and not self._file.tell():
+            self._packer = _packer(image) if self._compressed else None
             self._write(self._header(image))
-            self._started = True
         self._write(np.ascontiguousarray(image.values, "<f4").data)
 
     def finish(self) -> None:
@@ -51,6 +50,13 @@ class NiftiWriter:
         header["descrip"] = f"petgan {__version__}; {image.units}".encode("ascii", "replace")
         header["vox_offset"] = header.single_vox_offset
         return header.binaryblock.ljust(header.single_vox_offset, b"\0")
+
+
+def _packer(image: Image) -> Any:
+    """Noisy floats hardly compress, so only runs of zeros are sought, and a full field is stored as it is."""
+    sample = image.values[:, ::4]
+    level = int(np.count_nonzero(sample) < sample.size / 2)
+    return zlib.compressobj(level, wbits=_GZIP, memLevel=9, strategy=zlib.Z_RLE)
 
 
 @contextmanager

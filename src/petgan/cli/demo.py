@@ -1,0 +1,39 @@
+"""`petgan demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from petgan.cli.common import Device, DeviceName, Overwrite, console, progress
+from petgan.io.atomic import check_folder
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(demo)
+
+
+def demo(
+    out: Annotated[Path, typer.Option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")] = Path(
+        "petgan-demo"
+    ),
+    device: Device = DeviceName.AUTO,
+    overwrite: Overwrite = False,
+) -> None:
+    """Simulate a brain scan and reconstruct it by all four methods.
+
+    Needs no input and no network. Writes the sinogram, the truth, a result for each method and comparison.png.
+    """
+    check_folder(out, overwrite)
+    with progress("Simulating and reconstructing") as advance:
+        from petgan.workflows import demo as workflow
+
+        scores = workflow.demo(out, overwrite, device.value, advance)
+    console.print(f"{'method':<10}{'error':>7}{'misfit':>8}  settings", style="bold")
+    for score in scores:
+        console.print(f"{score.method:<10}{score.error:>7.1%}{score.misfit:>8.2f}  {score.settings}")
+    console.print("The error is relative RMS against the truth, which also chose the filters.")
+    console.print("The brain is a warped copy of the atlas that the weights were trained on: a show, not a test.")
+    console.print(f"Look at {out / 'comparison.png'}. Then try: petgan reconstruct {out / 'scan.hs'} -o my-result")

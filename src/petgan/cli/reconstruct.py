@@ -1,0 +1,192 @@
+"""`petgan reconstruct`."""
+
+from __future__ import annotations
+
+import glob
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from petgan.cli.common import Device, DeviceName, Overwrite, console, progress
+from petgan.cli.correction_options import (
+    CorrectOption,
+    ReferenceFrameOption,
+    SkullOption,
+    TurnOption,
+    correction_options,
+)
+from petgan.cli.input_options import with_input_options
+from petgan.errors import PetganError
+from petgan.recon.settings import Filter, Method, Settings
+from petgan.workflows.load_options import LoadOptions
+from petgan.workflows.reconstruct_options import ReconstructOptions
+
+if TYPE_CHECKING:
+    from petgan.workflows.cohort import Outcome
+
+POOR_FIT = 1.5  # a misfit above this is pointed out
+_MOST_NOTES = 12
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(with_input_options(reconstruct))
+
+
+def _option(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text)
+
+
+def reconstruct(
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(metavar="INPUT...", help="Sinograms, list mode, .mhdr sets, HDF5 files or CSV manifests."),
+    ],
+    out: Annotated[Path, typer.Option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")],
+    method: Annotated[
+        list[str] | None, _option("--method", "|".join(Method), "Default: gan. Repeat it, or use commas, for several.")
+    ] = None,
+    psf_fwhm: Annotated[
+        float | None, _option("--psf-fwhm", "MM", "Resolution, for gan and osem-psf. 0: none. Default: the scanner's.")
+    ] = None,
+    pixel_size: Annotated[
+        float | None, _option("--pixel-size", "MM", "Default: the bin size, or more if the object needs it.")
+    ] = None,
+    matrix: Annotated[int | None, _option("--matrix", "N", "Pixels along each side. Default: 256.")] = None,
+    iterations: Annotated[int, _option("--iterations", "N", "For osem and osem-psf.")] = Settings.iterations,
+    subsets: Annotated[int, _option("--subsets", "N", "For osem and osem-psf.")] = Settings.subsets,
+    window: Annotated[Filter, typer.Option("--filter", case_sensitive=False, help="For fbp.")] = Settings.filter,
+    cutoff: Annotated[float, _option("--cutoff", "FRACTION", "For fbp: of the Nyquist frequency.")] = Settings.cutoff,
+    post_filter: Annotated[float, _option("--post-filter", "MM", "FWHM of a final 3D Gaussian.")] = 0.0,
+    weights: Annotated[
+        str | None, _option("--weights", "NAME|FILE|URL", "For gan. Default: the weights in the package.")
+    ] = None,
+    sha256: Annotated[str | None, _option("--sha256", "HASH", "Of the weights. A URL or DOI needs it.")] = None,
+    modules: Annotated[int, _option("--modules", "1|2", "For gan. 1 stops after Module 1.")] = Settings.modules,
+    seed: Annotated[int, _option("--seed", "N", "For gan: chooses the latent.")] = Settings.seed,
+    device: Device = DeviceName.AUTO,
+    correct: CorrectOption = None,
+    skull: SkullOption = None,
+    turn: TurnOption = None,
+    reference_frame: ReferenceFrameOption = None,
+    subject: Annotated[
+        str | None, _option("--subject", "NAME", "The name in tables and DICOM. Default: the input's.")
+    ] = None,
+    label: Annotated[str | None, _option("--label", "NAME", "The method's name in tables.")] = None,
+    like: Annotated[
+        Path | None, _option("--like", "DICOM", "Join the patient and study of this file or folder.")
+    ] = None,
+    like_frame: Annotated[
+        bool, typer.Option("--like-frame", help="Take its frame of reference too. Check the alignment first.")
+    ] = False,
+    scheduler: Annotated[
+        str | None, _option("--scheduler", "ADDRESS", "Run on Dask: a scheduler's address or its JSON file.")
+    ] = None,
+    overwrite: Overwrite = False,
+    *,
+    options: LoadOptions,
+) -> None:
+    """Reconstruct scans to DICOM and NIfTI.
+
+    Writes OUT/image.nii.gz, image.json, dicom/ and preview.png. Several inputs or methods get a subfolder each,
+    and running the same command again does only what is missing.
+    """
+    asked = ReconstructOptions(
+        psf_fwhm_mm=psf_fwhm,
+        pixel_mm=pixel_size,
+        matrix=matrix,
+        iterations=iterations,
+        subsets=subsets,
+        filter=window,
+        cutoff=cutoff,
+        post_filter_mm=post_filter,
+        modules=modules,
+        seed=seed,
+        weights=weights,
+        weights_sha256=sha256,
+        device=device.value,
+        subject=subject,
+        label=label,
+        like=like,
+        like_frame=like_frame,
+        load=options,
+        correct=correction_options(correct, skull, turn, reference_frame),
+    )
+    methods = [name for names in method or () for name in names.split(",")]
+
+    from petgan.workflows.cohort import Status, reconstruct_cohort
+
+    def report(outcome: Outcome) -> None:
+        if outcome.folder != out:
+            console.print(_line(outcome), style="red" if outcome.status == Status.FAILED else None)
+
+    with progress("Reconstructing" + " on Dask" * bool(scheduler)) as advance:
+        outcomes = reconstruct_cohort(
+            _expanded(inputs),
+            out,
+            asked,
+            methods=methods,
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=advance,
+            report=report,
+        )
+    if outcomes[0].folder == out:
+        _summarise_scan(outcomes[0])
+    else:
+        _summarise_cohort(outcomes, out)
+
+
+def _expanded(inputs: list[Path]) -> list[Path]:
+    """Wildcards that the shell left alone, as Windows' shells do."""
+    matches = ([] if path.exists() else sorted(glob.glob(str(path))) for path in inputs)  # noqa: PTH207
+    return [Path(found) for path, names in zip(inputs, matches, strict=True) for found in names or [path]]
+
+
+def _line(outcome: Outcome) -> str:
+    detail = f"misfit {outcome.summary['DataMisfit']:.2f}" if outcome.summary else outcome.message
+    return f"{outcome.status:<7}{outcome.subject}  {outcome.method}  {detail}"
+
+
+def _summarise_scan(outcome: Outcome) -> None:
+    facts = outcome.summary
+    if facts is None:
+        raise PetganError(outcome.message)
+    size, voxel = (" x ".join(f"{n:.4g}" for n in facts[key]) for key in ("Matrix", "VoxelSize"))
+    counts = "".join(f", {facts[key]} {key.lower()}" for key in ("Frames", "Beds") if facts[key] > 1)
+    psf_mm, misfit = facts["Settings"]["psf_fwhm_mm"], facts["DataMisfit"]
+    verdict = (
+        "the image does not explain the data; check geometry and corrections" if misfit > POOR_FIT else "1 is the noise"
+    )
+    console.print(f"{outcome.source} -> {outcome.folder}", style="bold")
+    console.print(
+        f"  method   {outcome.method}{f', PSF {psf_mm:.3g} mm' * (psf_mm > 0)}, on {facts['Settings']['device']}"
+    )
+    console.print(f"  image    {size} voxels of {voxel} mm{counts}, in {facts['Units']}")
+    console.print(f"  misfit   {misfit:.2f} ({verdict})")
+    _print_assumptions([facts])
+    console.print("  files    image.nii.gz, image.json, dicom/, preview.png (research output)")
+
+
+def _summarise_cohort(outcomes: list[Outcome], out: Path) -> None:
+    _print_assumptions([outcome.summary for outcome in outcomes if outcome.summary])
+    tally = Counter(outcome.status.value for outcome in outcomes)
+    line = f"{out}: {tally['done']} done, {tally['kept']} kept from an earlier run, {tally['failed']} failed."
+    if tally["failed"]:
+        failed = ", ".join(dict.fromkeys(outcome.subject for outcome in outcomes if not outcome.summary))
+        raise PetganError(f"{line} Failed: {failed}. cohort.csv gives the causes; mend them and run this again.")
+    console.print(line, style="bold")
+
+
+def _print_assumptions(summaries: list[dict[str, Any]]) -> None:
+    """Each distinct line once, with a count where it does not hold for every result."""
+    lines: Counter[str] = Counter()
+    for facts in summaries:
+        lines[f"applied  {', '.join(facts['CorrectionsApplied']) or 'no corrections'}"] += 1
+        lines[f"missing  {', '.join(facts['CorrectionsMissing']) or 'nothing'}"] += 1
+    lines.update(f"note     {note}" for facts in summaries for note in facts["Notes"])
+    for line, count in list(lines.items())[: 2 + _MOST_NOTES]:
+        console.print(f"  {line}" + f" ({count} of {len(summaries)})" * (count < len(summaries)))
+    if len(lines) > 2 + _MOST_NOTES:
+        console.print("  note     image.json has more.")

@@ -1,0 +1,77 @@
+"""Everything that `petgan reconstruct` can be asked. Importing this imports nothing heavy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from petgan.errors import PetganError
+from petgan.recon.correction_settings import CorrectionOptions
+from petgan.recon.settings import Filter, Method, Settings
+from petgan.workflows.load_options import LoadOptions
+
+# Field: its flag, and the lowest and highest values that make sense.
+_RANGES = {
+    "psf_fwhm_mm": ("--psf-fwhm", 0, 30),
+    "pixel_mm": ("--pixel-size", 0.05, 50),
+    "matrix": ("--matrix", 2, 2048),
+    "iterations": ("--iterations", 1, 10_000),
+    "subsets": ("--subsets", 1, 10_000),
+    "cutoff": ("--cutoff", 0.01, 1),
+    "post_filter_mm": ("--post-filter", 0, 100),
+    "modules": ("--modules", 1, 2),
+    "seed": ("--seed", 0, 2**63 - 1),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconstructOptions:
+    """The fields are the command's options, with units in their names."""
+
+    method: Method = Method.GAN
+    psf_fwhm_mm: float | None = None  # None: the scanner's, or 1.5 bins
+    pixel_mm: float | None = None  # None: the bin size, or more if the object needs it
+    matrix: int | None = None  # None: 256
+    iterations: int = Settings.iterations
+    subsets: int = Settings.subsets
+    filter: Filter = Settings.filter
+    cutoff: float = Settings.cutoff
+    post_filter_mm: float = Settings.post_filter_mm
+    modules: int = Settings.modules
+    seed: int = Settings.seed
+    weights: str | None = None  # None: the shipped weights
+    weights_sha256: str | None = None
+    device: str = "auto"
+    subject: str | None = None  # None: from the input's name
+    label: str | None = None  # the method's name in tables; None: `method`
+    like: Path | None = None
+    like_frame: bool = False
+    load: LoadOptions = field(default_factory=LoadOptions)
+    correct: CorrectionOptions = field(default_factory=CorrectionOptions)
+
+    def __post_init__(self) -> None:
+        for name, kind in (("method", Method), ("filter", Filter)):
+            try:
+                object.__setattr__(self, name, kind(getattr(self, name).strip().lower()))
+            except ValueError:
+                raise PetganError(f"--{name}: '{getattr(self, name)}' is unknown. Use {', '.join(kind)}.") from None
+        for name, (flag, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                raise PetganError(f"{flag}: {value} is out of range. Give a value from {low} to {high}.")
+        if self.like_frame and not self.like:
+            raise PetganError("--like-frame: there is no image to take it from. Add --like.")
+        for flag, text in (("--subject", self.subject), ("--label", self.label)):
+            if text is not None and not text.strip():
+                raise PetganError(f"{flag}: is empty. Give a name, or leave it out.")
+
+    @property
+    def method_name(self) -> str:
+        """What the result is called in tables and folder names."""
+        return self.label or ("gan-module-1" if (self.method, self.modules) == (Method.GAN, 1) else self.method.value)
+
+    @property
+    def input_files(self) -> list[Path]:
+        """The files and folders that the options name."""
+        named = [self.like, *vars(self.load).values()]
+        return [Path(path) for path in named if isinstance(path, Path)] + ([Path(self.weights)] if self.weights else [])

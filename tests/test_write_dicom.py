@@ -1,0 +1,152 @@
+"""The written series, judged by other people's readers."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from datetime import datetime
+
+import nibabel as nib
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from petgan.errors import PetganError
+from petgan.image import to_patient
+from petgan.io import frame_store
+from petgan.io.dicom import SeriesLabel, nuclide, write_dicom
+from petgan.io.dicom_study import dicom_text, join_study, new_study
+from petgan.io.nifti import nifti_series
+from petgan.sinogram import Correction, ScanInfo
+
+FULL = ScanInfo(
+    scanner="Biograph mCT",
+    centre_lps_mm=(1.5, -120.0, -803.25),
+    scan_start=datetime(2024, 3, 2, 0, 30),
+    frame_start_s=0,
+    duration_s=600,
+    isotope="F-18",
+    half_life_s=6586.2,
+    branching_fraction=0.967,
+    tracer="FDG",
+    injected_bq=2e8,
+    injection_time=datetime(2024, 3, 1, 23, 30),
+    decay_factor=1.0319,
+    corrections=frozenset(Correction),
+    units="Bq/mL",
+)
+DYNAMIC = [replace(FULL, frame_start_s=start, duration_s=length) for start, length in ((0, 30), (30, 60), (90, 300))]
+# The frames, and the scale of each.
+CASES = {
+    "bare": ([ScanInfo()], [1]),
+    "calibrated": ([FULL], [2e4]),
+    "feet first and prone": ([replace(FULL, patient_position="FFP")], [1]),
+    "dynamic": (DYNAMIC, [0, 2e4, 50]),
+    "dynamic and tiny": (DYNAMIC, [1e-4, 5e-4, 2e-4]),
+    "gated": ([FULL] * 3, [1, 2, 3]),
+    "frames without times": ([ScanInfo()] * 3, [1, 2, 3]),
+}
+
+
+def tool(name):
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("PETGAN_REQUIRE_VALIDATORS") else pytest.skip)(f"{name} is not installed")
+    return name
+
+
+def write(folder, infos, scales, subject="Müller^Zoë"):
+    rng = np.random.default_rng(0)
+    volumes = [scale * rng.uniform(-0.2, 1, (5, 12, 12)).astype("f4") for scale in scales]
+    images = [to_patient(volume, 2.5, 2.027, info) for volume, info in zip(volumes, infos, strict=True)]
+    study = new_study(subject, infos[0].scan_start, b"data")
+    write_dicom(folder / "dicom", images, infos, study, SeriesLabel("OSEM2D 4i14s", "XYZ Gauss4.00", 901))
+    with nifti_series(folder / "ours.nii.gz", len(images)) as writer:
+        for image in images:
+            writer.add(image)
+    return images, sorted((folder / "dicom").iterdir())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_dciodvfy_finds_no_error(tmp_path, case):
+    _, files = write(tmp_path, *CASES[case])
+    for command in ([tool("dciodvfy"), files[0]], ["dciodvfy", files[-1]], [tool("dcentvfy"), *files]):
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=True)
+        assert not [line for line in (done.stdout + done.stderr).splitlines() if line.startswith("Error")]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_dcm2niix_gives_our_nifti(tmp_path, case):
+    write(tmp_path, *CASES[case])
+    subprocess.run([tool("dcm2niix"), "-z", "n", "-o", tmp_path, "-f", "theirs", tmp_path / "dicom"], check=True)
+    ours, theirs = (nib.as_closest_canonical(nib.load(tmp_path / name)) for name in ("ours.nii.gz", "theirs.nii"))
+    np.testing.assert_allclose(theirs.affine, ours.affine, atol=1e-3)
+    peaks = np.abs(ours.get_fdata()).max((0, 1, 2))
+    assert theirs.shape == ours.shape
+    assert (np.abs(theirs.get_fdata() - ours.get_fdata()) <= 1e-4 * peaks).all()
+
+
+def test_itk_reads_both_formats_alike(tmp_path):
+    (image,), files = write(tmp_path, [FULL], [1])
+    for read in (sitk.ReadImage(list(map(str, files))), sitk.ReadImage(str(tmp_path / "ours.nii.gz"))):
+        np.testing.assert_allclose(sitk.GetArrayFromImage(read), image.values, atol=2e-5)
+        np.testing.assert_allclose(
+            read.TransformContinuousIndexToPhysicalPoint((5.5, 5.5, 2)), FULL.centre_lps_mm, atol=1e-3
+        )
+
+
+def test_timing_and_dose_give_an_suv_across_midnight(tmp_path):
+    last = pydicom.dcmread(write(tmp_path, DYNAMIC, [1, 1, 1])[1][-1])
+    tracer = last.RadiopharmaceuticalInformationSequence[0]
+    assert (last.SeriesDate, last.SeriesTime, last.AcquisitionTime[:6]) == ("20240302", "003000", "003130")
+    assert (tracer.RadiopharmaceuticalStartDateTime, tracer.RadionuclideTotalDose) == ("20240301233000", 2e8)
+    assert (last.Units, last.DecayCorrection, list(last.SeriesType)) == ("BQML", "START", ["DYNAMIC", "IMAGE"])
+    assert (last.ImageIndex, last.ActualFrameDuration, last.FrameReferenceTime) == (15, 300_000, 240_000)
+
+
+def test_nothing_is_claimed_for_a_bare_scan(tmp_path):
+    first = pydicom.dcmread(write(tmp_path, [ScanInfo()], [1])[1][0])
+    assert (first.Units, first.DecayCorrection, first.CorrectedImage, first.StudyDate) == ("PROPCNTS", "NONE", "", "")
+    assert not first.RadiopharmaceuticalInformationSequence
+    assert first.PatientID == "Müller^Zoë"
+    assert "RESEARCH" in first.SeriesDescription
+
+
+def test_like_joins_the_study_but_not_its_frame_of_reference(tmp_path):
+    other = pydicom.dcmread(write(tmp_path, [FULL], [1])[1][0])
+    own = new_study("mine", FULL.scan_start, b"other data")
+    joined = join_study(own, tmp_path, datetime(2024, 3, 1, 23, 50))
+    assert (joined.StudyInstanceUID, joined.PatientID) == (other.StudyInstanceUID, other.PatientID)
+    assert joined.FrameOfReferenceUID == own.FrameOfReferenceUID != other.FrameOfReferenceUID
+    assert join_study(own, tmp_path, None, same_frame=True).FrameOfReferenceUID == other.FrameOfReferenceUID
+    with pytest.raises(PetganError, match="2024-03-02, is not the scan's, 2024-03-03"):
+        join_study(own, tmp_path, datetime(2024, 3, 3, 0, 30))
+    with pytest.raises(PetganError, match="holds no DICOM"):
+        join_study(own, tmp_path / "ours.nii.gz", None)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.text(max_size=100))
+def test_any_text_stays_one_value(text):
+    value = dicom_text(text, 64)
+    assert len(value.encode()) <= 64
+    assert not set(value) & set("\\\r\n\0")
+
+
+def test_isotope_names():
+    assert [nuclide(name) for name in ("F-18", "18F", "^18^Fluorine", "Ga-68", "Xx-1")] == [
+        *["F18"] * 3,
+        "Ga68",
+        "Xx-1",
+    ]
+
+
+def test_frames_come_back_from_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(frame_store, "MEMORY_BYTES", 0)
+    images, _ = write(tmp_path, DYNAMIC, [1, 2, 3])
+    store = frame_store.FrameStore(tmp_path)
+    for count, image in enumerate(images, 1):
+        store.append(image)
+        np.testing.assert_array_equal([kept.values for kept in store], [given.values for given in images[:count]])
