@@ -14,6 +14,16 @@ _SMALLEST_STEP = 0.02  # a pixel that reached zero could never come back
 _SMALLEST_VALUE = 1e-12  # denormal numbers are slow
 
 
+def balance(measurement: Measurement, projection: Tensor) -> Tensor:
+    """The factor for each plane that makes its projection hold as many counts as the data.
+
+    An image cannot go below zero to follow the noise, so with very few counts EM's total comes out high.
+    """
+    weight = (measurement.mean + measurement.variance.sqrt()).div_(measurement.variance).mul_(measurement.live)
+    measured, modelled = ((lines * weight).sum((0, 1)) for lines in (measurement.data, projection))
+    return (measured / modelled.clamp_min(1e-30)).clamp(0, 1.1)
+
+
 class OrderedSubsets:
     """Holds the image, of shape (pixels, planes), between iterations.
 

@@ -19,7 +19,7 @@ from petgan.recon.settings import Progress
 
 # The weights are trained on these inputs: changing any of them means training again.
 SUBSETS = 14
-SNAPSHOT_ITERATIONS = (2, 5, 8)
+SNAPSHOT_ITERATIONS = (1, 3, 8)
 RELAXATION = 1.5
 LEVEL_FWHM_MM = 50.0
 FEWEST_PLANES = 8

@@ -22,7 +22,7 @@ from petgan.physics.noise import Measurement, measure, misfit
 from petgan.physics.projector import Resolution, System, system_for
 from petgan.physics.support import Lattice, Support, find_support, whole_field
 from petgan.recon import gan
-from petgan.recon.em import OrderedSubsets
+from petgan.recon.em import OrderedSubsets, balance
 from petgan.recon.fbp import filtered_back_projection
 from petgan.recon.settings import Method, Progress, Reconstruction, Settings
 from petgan.sinogram import Sinogram
@@ -89,6 +89,9 @@ def reconstruct(
 
         image = _solve(slab, measurement, system, settings, model, advance)
         projection = Resolution(system, len(solved), settings.psf_fwhm_mm).forward(system.forward(image))
+        if settings.method in (Method.OSEM, Method.OSEM_PSF):
+            factors = balance(measurement, projection)
+            image, projection = image.mul_(factors), projection.mul_(factors)
         squared_misfit += misfit(measurement, projection) ** 2 / len(slabs)
         parts.append((system.boxed(image)[kept] * measurement.unit).cpu().numpy())
         advance(1)
