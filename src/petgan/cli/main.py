@@ -22,8 +22,10 @@ from petgan.workflows.failures import explain
 GROUPS: tuple[str, ...] = (
     "demo",
     "reconstruct",
+    "simulate",
     "scans",
     "stats",
+    "paper",
     "train",
     "weights",
 )

@@ -50,9 +50,7 @@ def estimate_attenuation(
     geometry, emission = sinogram.geometry, fill_gaps(sinogram)
     outline = find_outline(emission, geometry, psf_fwhm_mm)
     size_mm = _size_mm(outline, geometry)
-    pixel_mm = min(geometry.bin_mm, 2.5)
-    grid = Grid(2 * math.ceil(outline.reach_mm.max() / pixel_mm + 1), pixel_mm)
-    mu = outline.filled(grid) * np.float32(WATER_PER_MM)
+    grid, mu = _water(outline, geometry)
     survey = _Survey(emission, outline, geometry)
     head_sized = all(size <= limit for size, limit in zip(size_mm, HEAD_LIMITS_MM, strict=True))
     survey.check(size_mm, head_sized)
@@ -69,8 +67,23 @@ def estimate_attenuation(
     else:
         model = "water alone"
     note = f"Attenuation was estimated from the emission outline ({size_mm[0]:.0f} x {size_mm[1]:.0f} mm): {model}."
-    attenuation = AttenuationMap(mu, pixel_mm, note)
+    attenuation = AttenuationMap(mu, grid.pixel_mm, note)
     return attenuation, np.exp(attenuation.paths(geometry))
+
+
+def water_paths(sinogram: Sinogram) -> Array:
+    """The line integrals of water that fills the emission outline, whatever the object is."""
+    geometry = sinogram.geometry
+    outline = find_outline(fill_gaps(sinogram), geometry, sinogram.info.resolution_fwhm_mm or 2 * geometry.bin_mm)
+    _size_mm(outline, geometry)
+    grid, mu = _water(outline, geometry)
+    return AttenuationMap(mu, grid.pixel_mm).paths(geometry)
+
+
+def _water(outline: Outline, geometry: SinogramGeometry) -> tuple[Grid, Array]:
+    pixel_mm = min(geometry.bin_mm, 2.5)
+    grid = Grid(2 * math.ceil(outline.reach_mm.max() / pixel_mm + 1), pixel_mm)
+    return grid, outline.filled(grid) * np.float32(WATER_PER_MM)
 
 
 def _size_mm(outline: Outline, geometry: SinogramGeometry) -> tuple[float, float]:

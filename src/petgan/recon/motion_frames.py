@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from scipy import ndimage
 
 from petgan.errors import PetganError
-from petgan.geometry import FWHM_PER_SIGMA, Array, Coordinates, centres_mm
+from petgan.geometry import FWHM_PER_SIGMA, Array, Coordinates, Grid, SinogramGeometry, centres_mm
 from petgan.physics.blur import blur
 from petgan.physics.corrections import fill_gaps, reciprocal
+from petgan.physics.projector import project
 from petgan.physics.rigid import moved
-from petgan.physics.support import Support, find_support
+from petgan.physics.support import Lattice, Support, find_support
 from petgan.recon.attenuation import AttenuationMap
 from petgan.recon.linear import LinearImager
 from petgan.recon.motion_tracking import VOXEL_MM, Track, scanned, track
@@ -21,6 +24,7 @@ from petgan.recon.settings import Progress
 from petgan.sinogram import Correction, Sinogram
 
 _TRACKING_FWHM_MM = 6.0
+_ROOM_MM = 40.0
 # FBP and projection each average over a bin and over a pixel. These taps undo that blur.
 _SHARPEN = (-0.2, 1.4, -0.2)
 
@@ -64,6 +68,7 @@ class Series:
         )
         return sums.sinogram(scale, replace(self.frames[members[-1]], info=info))
 
+    @cached_property
     def support(self) -> Support:
         support = find_support(self.total)
         if support is None:
@@ -98,7 +103,7 @@ class _Sum:
 def follow(series: Series, reference: int | None, progress: Progress) -> Track:
     """The head's pose in every frame, from coarse FBP images."""
     geometry = series.geometry
-    imager = LinearImager(geometry, series.support(), VOXEL_MM)
+    imager = LinearImager(geometry, series.support, VOXEL_MM)
     slices = centres_mm(max(int(geometry.planes * geometry.plane_mm / VOXEL_MM), 1), VOXEL_MM)
     sigma_mm = max(1.3 * _TRACKING_FWHM_MM / FWHM_PER_SIGMA, geometry.plane_mm / 2)
     pooling = np.exp(-0.5 * ((slices[:, None] - centres_mm(geometry.planes, geometry.plane_mm)) / sigma_mm) ** 2)
@@ -120,7 +125,8 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
     total, geometry = series.total, series.geometry
     if len(motion.poses) == 1:
         return total
-    imager = LinearImager(geometry, series.support(), geometry.bin_mm)
+    imager = LinearImager(geometry, series.support, geometry.bin_mm)
+    attenuation = attenuation and _head_only(attenuation, series.support, geometry)
     voxel_mm = (geometry.plane_mm, geometry.bin_mm, geometry.bin_mm)
     shape = (geometry.planes, imager.grid.matrix, imager.grid.matrix)
     aligned, cover, before = (np.zeros(shape, np.float32) for _ in range(3))
@@ -130,7 +136,7 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
         share = np.float32(sum(series.durations[n] for n in members) / sum(series.durations))
         data = fill_gaps(series.summed(members))
         if group and attenuation is not None:
-            change = data * np.expm1(_extra_paths(attenuation, pose, series))
+            change = data * np.expm1(_extra_paths(attenuation, pose, geometry))
             data, rescaled = data + change, rescaled + share * change
         image = imager.image(data)
         seen = share * scanned(shape, voxel_mm, pose)
@@ -144,9 +150,15 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
     )
 
 
-def _extra_paths(attenuation: AttenuationMap, pose: Coordinates, series: Series) -> Array:
+def _head_only(attenuation: AttenuationMap, support: Support, geometry: SinogramGeometry) -> AttenuationMap:
+    """The map without the bed, which stays still, on a grid with room for the head to move."""
+    matrix, pixel_mm = attenuation.mu_per_mm.shape[1], attenuation.pixel_mm
+    roomy = 2 * math.ceil((support.half_width_mm + _ROOM_MM) / pixel_mm) + matrix % 2
+    old, new = (Lattice(Grid(size, pixel_mm), support, geometry) for size in (matrix, roomy))
+    return replace(attenuation, mu_per_mm=new.on_grid(old.in_box(attenuation.mu_per_mm) * old.mask))
+
+
+def _extra_paths(attenuation: AttenuationMap, pose: Coordinates, geometry: SinogramGeometry) -> Array:
     """How much more attenuation each line meets once the head has moved."""
-    margin = round(30 / attenuation.pixel_mm)
-    mu = np.pad(attenuation.mu_per_mm, ((0, 0), (margin, margin), (margin, margin)))
-    shifted = moved(mu, (series.geometry.plane_mm, attenuation.pixel_mm, attenuation.pixel_mm), pose)
-    return replace(attenuation, mu_per_mm=shifted - mu).paths(series.geometry)
+    mu, pixel_mm = attenuation.mu_per_mm, attenuation.pixel_mm
+    return project(moved(mu, (geometry.plane_mm, pixel_mm, pixel_mm), pose) - mu, pixel_mm, geometry)

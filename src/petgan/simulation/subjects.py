@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -124,7 +124,7 @@ def water_map(activity: Image) -> Image:
 
 def from_images(
     activity: Image, mu_per_mm: Image, geometry: SinogramGeometry, moves: Sequence[Move] = (Move(),)
-) -> list[Subject]:
+) -> Iterator[Subject]:
     """The images after each move, all on one fine grid. The scanner's centre is the patient origin."""
     lps_moves = [move.lps_matrix for move in moves]
     reach = np.max([_reach_mm(image, matrix) for image in (activity, mu_per_mm) for matrix in lps_moves], axis=0)
@@ -133,9 +133,11 @@ def from_images(
     affine = fine_affine(shape, pixel_mm, geometry)
 
     def placed(image: Image, matrix: Coordinates) -> Array:
+        if not image.values.any():
+            return np.zeros(shape, np.float32)
         return resample(replace(image, affine_lps=matrix @ image.affine_lps), shape, affine).values
 
-    return [Subject(placed(activity, m), placed(mu_per_mm, m), pixel_mm, geometry) for m in lps_moves]
+    return (Subject(placed(activity, m), placed(mu_per_mm, m), pixel_mm, geometry) for m in lps_moves)
 
 
 def _reach_mm(image: Image, matrix: Coordinates) -> Coordinates:

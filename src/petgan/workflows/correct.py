@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from petgan.errors import PetganError
-from petgan.geometry import Pose
+from petgan.geometry import Array, Pose
 from petgan.image import to_patient
 from petgan.io.nifti import write_nifti
 from petgan.io.preview import write_preview
@@ -68,9 +68,9 @@ def correct(
     progress: Progress | None = None,
     *,
     method: Method = Method.GAN,
-    mu_map: AttenuationMap | None = None,
+    mu_map: tuple[Array, float] | None = None,
 ) -> Corrected:
-    """Motion correction merges the frames into one. `mu_map` is the measured map that they were corrected with."""
+    """Motion correction merges the frames into one. `mu_map` is the map they were corrected with, and its pixel."""
     if options.attenuation and Correction.ATTENUATION in frames[0].info.corrections:
         raise PetganError(
             f"{source_name}: attenuation is already corrected, by the header's account or by an option. "
@@ -80,7 +80,7 @@ def correct(
         raise PetganError(f"{source_name}: has no frame {options.reference_frame}. Give 1 to {len(frames)}.")
     try:
         if options.motion and len(frames) > 1 and not options.turns:
-            return _follow_frames(frames, options, psf_fwhm_mm, mu_map, progress)
+            return _follow_frames(frames, options, psf_fwhm_mm, AttenuationMap(*mu_map) if mu_map else None, progress)
         attenuation = None
         if options.motion:
             frames = [_total(frames)]

@@ -87,7 +87,10 @@ def prepare(source: Path, options: ReconstructOptions, progress: Progress | None
         if len(typical) > 1:
             raise PetganError(f"{source}: --correct works on one bed position. Reconstruct the beds one by one.")
         singles, told = Mapped(scan, lambda beds: beds[0]), part(progress, 0.5, 1)
-        corrected = correct(singles, options.correct, psf_fwhm_mm, str(source), told, method=options.method)
+        mu_map = scan.mu_map if options.correct.motion and len(scan) > 1 else None
+        corrected = correct(
+            singles, options.correct, psf_fwhm_mm, str(source), told, method=options.method, mu_map=mu_map
+        )
         frames = Mapped(corrected.frames, lambda sinogram: (sinogram,))
         samples = [min(index, len(frames) - 1) for index in samples]
     grid = choose_grid((bed for index in samples for bed in frames[index]), options.matrix, options.pixel_mm)
