@@ -74,16 +74,25 @@ def read_table(path: Path, decimal: str | None = None) -> list[Row]:
     Beside `method`, numbers stand under `value` or in one column for each metric. `region` and `metric` are optional.
     `decimal` is "." or ","; by default the numbers themselves settle it.
     """
-    text = _read_text(path)
-    try:
-        separator, header, lines = _find_header(path, text)
-        cells = list(_melt(path, header, lines))
-    except csv.Error as error:
-        raise PetganError(f"{path}: this is not readable CSV ({error}). Save it again as CSV UTF-8.") from error
+    layouts = f"{','.join(Row._fields)}, or 'subject' and one column for each method"
+    separator, header, lines = _find_header(path, "subject", layouts)
+    cells = list(_melt(path, header, lines))
     if not cells:
         raise PetganError(f"{path}: there are no measurements under the header. Add a row for each subject.")
     decimal = decimal or _decimal_mark(path, cells, separator)
     return [Row(*cell.key, _value(path, cell, decimal)) for cell in cells]
+
+
+def read_label_names(path: Path) -> dict[int, str]:
+    """Read the columns `label` and `name`."""
+    _, header, lines = _find_header(path, "label", "label,name")
+    names: dict[int, str] = {}
+    for line, cells in lines:
+        row = dict(zip(map(str.casefold, header), cells, strict=False))
+        label, name = row.get("label", ""), row.get("name", "")
+        if not (label.isdecimal() and name) or names.setdefault(int(label), name) != name:
+            raise PetganError(f"{path}: line {line} needs a new whole number under 'label', and text under 'name'.")
+    return names
 
 
 def _read_text(path: Path) -> str:
@@ -97,31 +106,32 @@ def _read_text(path: Path) -> str:
         raise PetganError(f"{path}: this is not UTF-8 text. In the spreadsheet, save it as CSV UTF-8.") from error
 
 
-def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _lines(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Line numbers and tidied cells of the rows that hold anything."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    for row in reader:
-        cells = [" ".join(cell.split()) for cell in row]
-        if any(cells):
-            yield reader.line_num, [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in cells]
+    try:
+        for row in reader:
+            cells = [" ".join(cell.split()) for cell in row]
+            if any(cells):
+                yield reader.line_num, [c[1:] if c[:1] == "'" and _FORMULA.match(c) else c for c in cells]
+    except csv.Error as error:
+        raise PetganError(f"{path}: this is not readable CSV ({error}). Save it again as CSV UTF-8.") from error
 
 
 def _heading(cell: str) -> str:
     return next((name for name, pattern in _HEADINGS.items() if re.fullmatch(pattern, cell, re.IGNORECASE)), cell)
 
 
-def _find_header(path: Path, text: str) -> tuple[str, list[str], Iterator[tuple[int, list[str]]]]:
-    """The separator, the first row that has a subject column, and the rows under it. Titles may stand above."""
+def _find_header(path: Path, key: str, layouts: str) -> tuple[str, list[str], Iterator[tuple[int, list[str]]]]:
+    """The separator, the first row that has the column `key`, and the rows under it. Titles may stand above."""
+    text = _read_text(path)
     for separator in ",;\t|":
-        lines = _lines(text, separator)
+        lines = _lines(path, text, separator)
         for _, (_, cells) in zip(range(50), lines, strict=False):
             header = [_heading(cell) for cell in cells]
-            if "subject" in header and sum(map(bool, header)) > 1:
+            if key in map(str.casefold, header) and sum(map(bool, header)) > 1:
                 return separator, header, lines
-    raise PetganError(
-        f"{path}: no header row has a 'subject' column. Use the columns {','.join(Row._fields)}, "
-        "or 'subject' and one column for each method."
-    )
+    raise PetganError(f"{path}: no header row has a '{key}' column. Use the columns {layouts}.")
 
 
 def _number_columns(path: Path, header: list[str]) -> dict[str, dict[str, str]]:

@@ -1,0 +1,73 @@
+"""Region outlines drawn on the image that they measure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from petgan.analysis.points import interpolate, points_of, voxel_values
+from petgan.analysis.regions import Labels
+from petgan.geometry import Coordinates
+from petgan.image import Image
+
+if TYPE_CHECKING:
+    from petgan.analysis.registration import Registration
+
+Cut = tuple[int, float]  # the LPS axis that a plane crosses, and where
+ATLAS_CUTS: tuple[Cut, ...] = ((2, -35.0), (2, 3.0), (2, 14.0), (2, 46.0), (1, -4.0), (0, 0.0))
+PALETTE = ("#ff3b30", "#ffd60a", "#00e5ff", "#34e05a", "#4f86ff", "#ff9500", "#ff4df0")  # bright, to show on grey
+_PIXELS = 380
+
+
+def region_colours(labels: Labels) -> dict[str, str]:
+    """The two sides of a region share a colour."""
+    stems = {name: name.removesuffix("_left").removesuffix("_right") for name in labels.names.values()}
+    order = {stem: number for number, stem in enumerate(dict.fromkeys(stems.values()))}
+    return {name: PALETTE[order[stem] % len(PALETTE)] for name, stem in stems.items()}
+
+
+def draw_overlay(
+    image: Image, labels: Labels, registration: Registration | None, cuts: Sequence[Cut] | None = None
+) -> NDArray[np.uint8]:
+    """RGB pixels of six planes of the labels' space, as radiologists view them. By default they cross the labels."""
+    points = points_of(labels.image, labels.image.values > 0)
+    low, high = points.min(axis=1), points.max(axis=1)
+    if cuts is None:
+        shares = ((2, 0.125), (2, 0.375), (2, 0.625), (2, 0.875), (1, 0.5), (0, 0.5))
+        cuts = [(axis, float(np.quantile(points[axis], share, method="nearest"))) for axis, share in shares]
+    planes = [_plane(cut, (low + high) / 2, max(float((high - low).max()) + 50, 100)) for cut in cuts]
+    numbers = np.array([np.nan_to_num(voxel_values(labels.image, plane)) for plane in planes])
+    seen = np.array([interpolate(image, registration.to_image(plane) if registration else plane) for plane in planes])
+    top = np.percentile(seen[seen > 0], 99.5) if (seen > 0).any() else 1.0
+    grey = np.nan_to_num(255 * seen / top).clip(0, 255).astype(np.uint8)
+    pixels = _outlined(_tile(grey), _tile(numbers), labels.names, region_colours(labels))
+    pixels[_tile(np.isnan(seen)) & (_tile(numbers) == 0)] = (25, 25, 60)
+    return pixels
+
+
+def _plane(cut: Cut, centre: Coordinates, width_mm: float) -> Coordinates:
+    axis, at_mm = cut
+    down, across = np.indices((_PIXELS, _PIXELS)).reshape(2, -1) * (width_mm / _PIXELS) - width_mm / 2
+    offsets = {2: (across, down, 0 * down), 1: (across, 0 * down, -down), 0: (0 * down, across, -down)}[axis]
+    points = centre[:, None] + offsets
+    points[axis] = at_mm
+    return points
+
+
+def _tile(planes: np.ndarray) -> np.ndarray:
+    return planes.reshape(-1, 3, _PIXELS, _PIXELS).transpose(0, 2, 1, 3).reshape(-1, 3 * _PIXELS)
+
+
+def _outlined(
+    grey: NDArray[np.uint8], numbers: np.ndarray, names: Mapping[int, str], colours: Mapping[str, str]
+) -> NDArray[np.uint8]:
+    cross = ndimage.generate_binary_structure(2, 1)
+    edge = (numbers > 0) & (ndimage.morphological_gradient(numbers, footprint=cross) > 0)
+    present, which = np.unique(numbers[edge], return_inverse=True)
+    pixels = np.repeat(grey[..., None], 3, axis=-1)
+    pixels[edge] = np.reshape([list(bytes.fromhex(colours[names[int(n)]][1:])) for n in present], (-1, 3))[which]
+    return pixels

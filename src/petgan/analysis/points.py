@@ -1,0 +1,51 @@
+"""Images as functions of position. Points are the columns of a (3, n) array of LPS millimetres."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from petgan.geometry import FWHM_PER_SIGMA, Array, Coordinates
+from petgan.image import Image
+from petgan.physics.resampling import to_index, to_lps
+
+Mask = NDArray[np.bool_]
+
+
+def transform(affine: Coordinates, points: NDArray) -> Coordinates:
+    return affine[:3, :3] @ points + affine[:3, 3:]
+
+
+def points_of(image: Image, mask: Mask | None = None) -> Coordinates:
+    """The centres of the image's voxels, or of those in `mask`, in the array's order."""
+    index = np.indices(image.values.shape).reshape(3, -1) if mask is None else np.array(np.nonzero(mask))
+    return to_lps(image, index.T).T
+
+
+def index_of(image: Image, points: Coordinates) -> Coordinates:
+    """Fractional (z, y, x) indices."""
+    return to_index(image, points.T).T
+
+
+def interpolate(image: Image, points: Coordinates, outside: float = np.nan) -> Array:
+    return ndimage.map_coordinates(image.values, index_of(image, points), np.float32, order=1, cval=outside)
+
+
+def voxel_values(image: Image, points: Coordinates) -> Array:
+    """The value of the voxel that holds each point, or NaN. Unlike interpolation, this leaves the noise as it is."""
+    index = np.floor(index_of(image, points) + 0.5)
+    return ndimage.map_coordinates(image.values, index, np.float32, order=0, cval=np.nan)
+
+
+def crop(image: Image, box: tuple[slice, ...]) -> Image:
+    affine = image.affine_lps.copy()
+    affine[:3, 3] += affine[:3, :3] @ [side.start or 0 for side in box[::-1]]
+    return Image(image.values[box], affine, image.units)
+
+
+def smooth(image: Image, fwhm_mm: float, mode: str = "nearest") -> Image:
+    sigma = fwhm_mm / FWHM_PER_SIGMA / np.array(image.voxel_mm)
+    return replace(image, values=ndimage.gaussian_filter(image.values, sigma, mode=mode, truncate=3))

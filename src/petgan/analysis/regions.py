@@ -1,0 +1,118 @@
+"""Mean, spread, volume and contrast of labelled regions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import ndimage
+
+from petgan.analysis.points import crop, transform, voxel_values
+from petgan.geometry import Coordinates
+from petgan.image import Image
+
+if TYPE_CHECKING:
+    from petgan.analysis.registration import Registration
+
+BACKGROUND = "background"
+MIN_IN_VIEW = 0.25  # a smaller part does not stand for its region
+_MAX_POINTS = 4_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """An image of whole numbers, 0 for none. Labels that share a name make one region."""
+
+    image: Image
+    names: Mapping[int, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Points that fill a region, each standing for a small volume."""
+
+    points_lps_mm: Coordinates
+    volumes_ml: Coordinates
+
+
+def place(labels: Labels, image: Image, registration: Registration | None = None) -> dict[str, Region]:
+    """The regions in the space of `image`. With no registration, the labels are in that space already."""
+    z, y, x = np.nonzero(labels.image.values)
+    numbers, index = labels.image.values[z, y, x], np.array([x, y, z], np.float64)
+    parts = _parts_per_edge(labels.image, image, len(numbers), registration is None)
+    within = (np.indices((parts,) * 3).reshape(3, -1) + 0.5) / parts - 0.5
+    points = transform(labels.image.affine_lps, (index[:, :, None] + within[:, None]).reshape(3, -1))
+    volumes = np.full(points.shape[1], abs(np.linalg.det(labels.image.affine_lps)) / parts**3 / 1000)
+    if registration is not None:
+        points, volumes = registration.to_image(points), volumes * registration.volume_scale(points)
+    members: dict[str, list[np.ndarray]] = {name: [np.empty(0, int)] for name in labels.names.values()}
+    for number, (chosen,) in ndimage.value_indices(np.repeat(numbers.astype(np.int64), parts**3)).items():
+        members[labels.names[number]].append(chosen)
+    joined = {name: np.concatenate(chosen) for name, chosen in members.items()}
+    return {name: Region(points[:, chosen], volumes[chosen]) for name, chosen in joined.items()}
+
+
+def _parts_per_edge(labels: Image, image: Image, count: int, same_space: bool) -> int:
+    """How finely to split a label's voxel, so that each of the image's voxels counts by its overlap."""
+    mapping = np.linalg.inv(image.affine_lps) @ labels.affine_lps
+    if same_space and np.allclose(mapping, np.rint(mapping), atol=1e-3) and round(abs(np.linalg.det(mapping))) == 1:
+        return 1
+    wanted = math.ceil(2 * max(labels.voxel_mm) / min(image.voxel_mm) - 0.05)
+    return max(1, min(wanted, int((_MAX_POINTS / max(count, 1)) ** (1 / 3))))
+
+
+def measure(
+    image: Image, regions: Mapping[str, Region], reference: str | None, background: str | None
+) -> dict[str, dict[str, float]]:
+    """Each region's metrics, NaN where it is empty or out of view.
+
+    `ratio` is its mean over the mean of `reference`, and `cnr` is (mean - background mean) / background SD.
+    """
+    results = {name: _describe(image, region) for name, region in regions.items()}
+    if reference is not None:
+        level = _describe(image, _both_sides(regions, reference))["mean"]
+        for metrics in results.values():
+            metrics["ratio"] = _divide(metrics["mean"], level)
+    if background is not None:
+        noise = _describe(image, _both_sides(regions, background))
+        for metrics in results.values():
+            metrics["cnr"] = _divide(metrics["mean"] - noise["mean"], noise["sd"])
+    return results
+
+
+def _both_sides(regions: Mapping[str, Region], name: str) -> Region:
+    """The region of that name, or else its left and right together."""
+    if name in regions:
+        return regions[name]
+    sides = [regions[side] for side in (f"{name}_left", f"{name}_right") if side in regions]
+    return Region(np.hstack([side.points_lps_mm for side in sides]), np.hstack([side.volumes_ml for side in sides]))
+
+
+def _divide(above: float, below: float) -> float:
+    return above / below if below > 0 else math.nan
+
+
+def _describe(image: Image, region: Region) -> dict[str, float]:
+    values = voxel_values(image, region.points_lps_mm).astype(np.float64)
+    seen = np.isfinite(values)
+    values, volumes = values[seen], region.volumes_ml[seen]
+    in_view = float(volumes.sum() / region.volumes_ml.sum()) if seen.any() else 0.0
+    mean = sd = math.nan
+    if in_view >= MIN_IN_VIEW:
+        excess = float(np.average(values - values[0], weights=volumes))  # exactly 0 in a uniform region
+        mean, squares = values[0] + excess, np.average((values - values[0] - excess) ** 2, weights=volumes)
+        sd = math.sqrt(_divide(squares * len(values), len(values) - 1))
+    return {"mean": float(mean), "sd": sd, "volume_ml": float(volumes.sum()), "in_view": in_view}
+
+
+def without_padding(image: Image) -> Image:
+    """Drop the blank planes beyond a cut through the head: they are out of view, not cold."""
+    totals = np.nansum(np.abs(image.values), axis=(1, 2))
+    if not totals.any():
+        return image
+    first, last = np.flatnonzero(totals)[[0, -1]]
+    cut = totals > 0.2 * totals.max()
+    return crop(image, (slice(first if cut[first] else 0, last + 1 if cut[last] else None), slice(None), slice(None)))

@@ -1,0 +1,222 @@
+"""`petgan stats`: regional values, image quality, and paired tests between methods."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from petgan.analysis.choices import Alternative, Normalisation, Pairing, Space
+from petgan.cli.common import Overwrite, console, progress
+from petgan.cli.image_options import FrameOption, SeriesOption
+from petgan.errors import PetganError
+
+if TYPE_CHECKING:
+    from petgan.io.tables import Row
+    from petgan.workflows.stats_compare import Family
+
+_MOST_LINES = 40
+
+
+class _Decimal(StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+Images = Annotated[
+    list[Path],
+    typer.Argument(metavar="IMAGE...", help="petgan output folders, NIfTI, Interfile or DICOM folders."),
+]
+TableOutput = Annotated[Path, typer.Option("-o", "--output", metavar="TABLE.csv", help="The table to write.")]
+Subjects = Annotated[
+    list[str] | None,
+    typer.Option("--subject", metavar="NAME", help="Once for all images, or once for each. Default: from the image."),
+]
+Methods = Annotated[list[str] | None, typer.Option("--method", metavar="NAME", help="Like --subject.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Brain regions, image quality and paired tests.")
+    for command in (roi, quality, compare):
+        group.command()(command)
+    app.add_typer(group, name="stats")
+
+
+def roi(
+    images: Images,
+    output: TableOutput,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="IMAGE", help="Your own regions, as whole numbers, in place of the atlas.")
+    ] = None,
+    names: Annotated[Path | None, typer.Option(metavar="CSV", help="Names for --labels: columns label,name.")] = None,
+    label_space: Annotated[
+        Space, typer.Option(help="Where --labels lie: with the images, or in MNI space, to be registered.")
+    ] = Space.IMAGE,
+    sides: Annotated[bool, typer.Option("--sides", help="Keep the atlas's left and right apart.")] = False,
+    reference_region: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The ratio's denominator. Default with the atlas: cerebellum.")
+    ] = None,
+    background_region: Annotated[
+        str | None, typer.Option(metavar="NAME", help="CNR's background. Default: the region named background.")
+    ] = None,
+    suv: Annotated[bool, typer.Option("--suv", help="Measure body-weight SUV.")] = False,
+    subject: Subjects = None,
+    method: Methods = None,
+    frame: FrameOption = None,
+    series: SeriesOption = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Measure brain regions, with no MRI: mean, SD, volume, ratio and CNR."""
+    from petgan.workflows.stats_inputs import Reading
+    from petgan.workflows.stats_roi import measure_regions
+
+    with progress("Measuring regions") as advance:
+        result = measure_regions(
+            images,
+            output,
+            labels=labels,
+            label_names=names,
+            label_space=label_space,
+            sides=sides,
+            reference_region=reference_region,
+            background_region=background_region,
+            reading=Reading(subject or (), method or (), frame, series, suv),
+            overwrite=overwrite,
+            progress=advance,
+        )
+    _print_rows(result.rows, result.warnings)
+    console.print(f"Wrote {output}. Check the overlays in {result.report}.")
+    if result.failures:
+        raise PetganError("\n".join([*result.failures, "Their rows are blank; the other subjects were measured."]))
+
+
+def quality(
+    images: Images,
+    truth: Annotated[list[Path], typer.Option(metavar="IMAGE", help="Once for all images, or once for each.")],
+    output: TableOutput,
+    mask: Annotated[Path | None, typer.Option(metavar="IMAGE", help="Compare only where this is not 0.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="FRACTION", help="Compare only where the truth exceeds this of its maximum.")
+    ] = None,
+    normalise: Annotated[
+        Normalisation, typer.Option(help="Scale each image to the truth's mean, or by least squares.")
+    ] = Normalisation.NONE,
+    data_range: Annotated[
+        float | None, typer.Option(help="For SSIM and PSNR. Default: the truth's maximum minus its minimum.")
+    ] = None,
+    by_slice: Annotated[bool, typer.Option("--by-slice", help="Give each transverse slice its own rows.")] = False,
+    subject: Subjects = None,
+    method: Methods = None,
+    frame: FrameOption = None,
+    series: SeriesOption = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Measure SSIM, PSNR and rRMSE against a known truth."""
+    from petgan.workflows.stats_inputs import Reading
+    from petgan.workflows.stats_quality import measure_quality
+
+    result = measure_quality(
+        images,
+        truth,
+        output,
+        mask=mask,
+        threshold=threshold,
+        normalise=normalise,
+        data_range=data_range,
+        by_slice=by_slice,
+        reading=Reading(subject or (), method or (), frame, series),
+        overwrite=overwrite,
+    )
+    _print_rows(result.rows, result.warnings)
+    for name, meaning in result.definitions.items():
+        console.print(f"{name.replace('_', ' ')}: {meaning}", style="dim")
+    console.print(f"Wrote {output} and {result.settings_file}.")
+
+
+def compare(
+    tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help="CSV from petgan or from a spreadsheet.")],
+    reference: Annotated[str, typer.Option(metavar="METHOD", help="The method that is subtracted from the others.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The folder to write.")],
+    alternative: Annotated[
+        Alternative, typer.Option(help="One-sided tests ask whether a method is greater, or less, than the reference.")
+    ] = Alternative.TWO_SIDED,
+    metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Test only this metric. Repeatable.")] = None,
+    pair_by: Annotated[
+        Pairing, typer.Option(help="With region, each sphere or slice is a pair, and there is one test for them all.")
+    ] = Pairing.SUBJECT,
+    decimal: Annotated[_Decimal | None, typer.Option(help="The decimal mark, if the numbers leave it open.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Test methods against a reference, paired by subject: t-test, Wilcoxon, Shapiro-Wilk and effect size."""
+    from petgan.workflows.stats_compare import compare_methods, families_of
+
+    mark = {None: None, _Decimal.POINT: ".", _Decimal.COMMA: ","}[decimal]
+    comparisons = compare_methods(
+        tables,
+        reference,
+        output,
+        alternative=alternative,
+        metrics=metric or (),
+        pair_by=pair_by,
+        decimal=mark,
+        overwrite=overwrite,
+    )
+    families = families_of(comparisons)
+    console.print(f"A difference is method minus {comparisons[0].reference}. Alternative: {alternative}.")
+    for family in families:
+        _print_family(family)
+    for note in (note for family in families for note in family.notes):
+        console.print(note, style="yellow")
+    console.print(f"Wrote {output / 'compare.csv'} and {output / 'report.html'}.")
+
+
+def _print_family(family: Family) -> None:
+    if 1 < len(family.regions) <= 8:
+        console.print(f"\n{family.metric}: p of the paired t-test, uncorrected", style="bold")
+        lines = [[name, *(c.p_t if c else math.nan for c in cells)] for name, cells in family.matrix.items()]
+        print_table(["method", *family.regions], lines, ".2g")
+    elif family.tested:
+        console.print(f"\n{family.metric}", style="bold")
+        columns = (
+            "method",
+            "region",
+            "n",
+            "mean_difference",
+            "p_t",
+            "p_t_holm",
+            "p_wilcoxon",
+            "p_shapiro",
+            "effect_size",
+        )
+        print_table(columns, ([getattr(c, column) for column in columns] for c in family.tested), ".3g")
+
+
+def _print_rows(rows: Sequence[Row], warnings: Sequence[str]) -> None:
+    metrics = list(dict.fromkeys(row.metric for row in rows))
+    lines: dict[tuple[str, ...], dict[str, float]] = {}
+    for row in rows:
+        lines.setdefault(row[:3], {})[row.metric] = row.value
+    cells = ([*key, *(values[metric] for metric in metrics)] for key, values in lines.items())
+    print_table(["subject", "method", "region", *metrics], cells, ".4g")
+    for warning in warnings:
+        console.print(warning, style="yellow")
+
+
+def print_table(header: Sequence[str], lines: Iterable[Sequence[object]], spec: str) -> None:
+    """Columns are never cut to fit the terminal: a cut number reads as another number."""
+    body = list(lines)
+    texts = [list(header)] + [
+        [("-" if math.isnan(cell) else format(cell, spec)) if isinstance(cell, float) else str(cell) for cell in line]
+        for line in body[:_MOST_LINES]
+    ]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    aligns = [str.ljust if isinstance(cell, str) else str.rjust for cell in body[0]]
+    for number, line in enumerate(texts):
+        cells = (align(text, width) for text, align, width in zip(line, aligns, widths, strict=True))
+        console.print("  ".join(cells), style="underline" if number == 0 else None)
+    if len(body) > _MOST_LINES:
+        console.print(f"... and {len(body) - _MOST_LINES} more lines in the file.")
