@@ -56,9 +56,10 @@ class Source:
     plane_sums: PlaneSums = PlaneSums.EVEN
     span: int = 1
     listmode: bool = False
+    imported: bool = False
     kept: float = 1.0  # the fraction of events that `read` keeps
     obstacles: tuple[str, ...] = ()  # why it cannot be reconstructed, with the remedies
-    # Corrections that an imported stack brings with it, as in `Sinogram`.
+    # The multiplier and background that come with the data, as in `Sinogram`.
     terms: Callable[[], tuple[Array | None, Array | None]] | None = None
 
     def usable(self) -> Source:

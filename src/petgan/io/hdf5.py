@@ -174,7 +174,7 @@ def _source(path: Path, key: str, group: Any, overrides: Overrides) -> Source:
 
     term = partial(_array, path, key, shape=shape)
     terms = (lambda: (term("multiplier"), term("background"))) if any(name in group for name in _TERMS) else None
-    return Source(path, Layout.of_stack(geometry), _info(attributes, overrides), read, terms=terms)
+    return Source(path, Layout.of_stack(geometry), _info(attributes, overrides), read, imported=True, terms=terms)
 
 
 def describe_hdf5(path: Path, overrides: Overrides) -> tuple[list[list[Source]], bool]:

@@ -178,8 +178,8 @@ def existing(path: Path) -> Path | None:
 def parse_header(text: str, path: Path) -> Header:
     entries: dict[str, list[str]] = {}
     # A final backslash continues a line, unless the next line is a key: then it ends a Windows path.
-    joined = re.sub(r"\\[ \t]*\r*\n(?![^\n]*:=)", "", text.replace("\0", ""))
-    for line in re.split(r"[\r\n]+", joined):
+    joined = re.sub(r"\\[ \t]*\n(?![^\n]*:=)", "", re.sub(r"[\r\n\0]+", "\n", text))
+    for line in joined.split("\n"):
         key, separator, value = line.partition(":=")
         value = re.split(r"(?:^|\s);", value)[0].strip()
         if separator and value and not key.lstrip().startswith(";"):

@@ -72,7 +72,8 @@ class Stream:
 
 def _thinned(words: NDArray[np.uint32], start: int, keep: float, seed: int) -> NDArray[np.uint32]:
     """Each word has its own random number, so an event's fate does not depend on the frames."""
-    return words[np.random.Generator(np.random.PCG64(seed).advance(start)).random(len(words)) < keep]
+    bits = np.random.PCG64([seed, _PROMPT])  # not the stream of a simulation with the same seed
+    return words[np.random.Generator(bits.advance(start)).random(len(words)) < keep]
 
 
 def _add(histogram: np.ndarray, events: NDArray[np.uint32], edges: NDArray[np.uint32], moves: NDArray) -> NDArray:

@@ -42,11 +42,20 @@ def _swapped(header: Header) -> bool:
     return header.word("matrix axis label [2]") in ("plane", "numberofsinograms")
 
 
+def _debug_table(header: Header) -> list[int]:
+    """A debug header merges each pair of segments, and repeats the list for each block."""
+    words = header.text("number of z elements").split()
+    if not all(word.isdecimal() and len(word) < 9 for word in words):
+        raise header.error("'number of z elements' is not a list of whole numbers. Give the scan's own header.")
+    direct, *pairs = map(int, words)
+    pairs = pairs[: pairs.index(direct)] if direct in pairs else pairs
+    return [direct, *(size // 2 for size in pairs for _ in "-+")]
+
+
 def _sinogram_sampling(header: Header) -> _Sampling:
     bins, views, planes = (header.integer(f"matrix size [{axis}]") for axis in (1, 2, 3))
-    if "number of z elements" in header:  # a debug header, whose third size counts segment 0 or all segments
-        direct = header.text("number of z elements").split()[0]
-        return _Sampling(bins, views, [planes] if header.text("number of z elements") == direct else [])
+    if "number of z elements" in header:
+        return _Sampling(bins, views, _debug_table(header))
     table = header.integers("segment table") if "segment table" in header else []
     if _swapped(header) and sum(table) == views != planes:
         views, planes = planes, views
@@ -70,7 +79,11 @@ def _segments(header: Header, table: list[int], scanner: Scanner | None) -> tupl
         return (Segment(-abs(reach), abs(reach), table[0]),), rings, span or 3
     stated_rings = (table[0] if span == 1 else (table[0] + 1) // 2) if table else scanner and scanner.rings
     rings = header.integer("number of rings", stated_rings)
-    reach = header.integer("maximum ring difference", scanner.max_difference if scanner else None)
+    reach = header.integer(
+        "maximum ring difference", min(scanner.max_difference, rings - 1) if scanner and rings else None
+    )
+    if table and span and reach and "maximum ring difference" not in header:
+        reach = min(len(table) // 2 * span + span // 2, (rings or 1) - 1)
     if rings is None or span is None or reach is None:
         raise header.error(
             "it lacks the rings, the span or the maximum ring difference. Name the model with --scanner."

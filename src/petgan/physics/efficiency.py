@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from petgan.geometry import Array, Coordinates
 from petgan.source import Delayeds
@@ -13,41 +14,61 @@ from petgan.source import Delayeds
 _RANDOMS_COUNTS = 2500  # delayed counts behind each smoothed value: 2 % of noise
 
 
-def gap_efficiency(views: int, bins: int, crystals: int, period: int, phase: int) -> Array:
-    """The share of each bin's crystal pairs that are real, when crystals `phase`, `phase + period`, ... are not."""
+def _block_places(views: int, bins: int, crystals: int, period: int) -> NDArray[np.intp]:
+    """Where in its block each crystal of a bin lies: (2, views, mashed views, bins)."""
     view, t = np.arange(crystals // 2)[:, None], np.arange(bins) - bins // 2
-    real = np.arange(crystals) % period != phase
-    live = real[(view + t // 2) % crystals] & real[(view - (t + 1) // 2 + crystals // 2) % crystals]
-    return live.reshape(views, -1, bins).mean(1, dtype=np.float32)
+    places = np.stack([view + t // 2, view - (t + 1) // 2 + crystals // 2]) % period
+    return places.reshape(2, views, -1, bins)
 
 
 def _over_views(values: np.ndarray, width: int) -> np.ndarray:
     padded = np.pad(values, ((width // 2, width - 1 - width // 2), (0, 0)), "symmetric")
-    return np.lib.stride_tricks.sliding_window_view(padded, width, axis=0).mean(-1)
+    return sum((padded[first : first + len(values)] for first in range(1, width)), padded[: len(values)]) / width
 
 
-def find_gaps(pattern: np.ndarray, crystals: int, period: int, normalised: bool) -> Array | None:
-    """The gaps that the data, summed over planes, really show. Which crystal of a block is virtual is not assumed.
+def _expected(smooth: np.ndarray, efficiency: np.ndarray, period: int) -> np.ndarray:
+    return smooth * efficiency / np.maximum(_over_views(efficiency, period), 1e-3)
+
+
+def _block_profile(pattern: np.ndarray, places: NDArray[np.intp], real: Array) -> Array:
+    """Crystals at a block's edge count less. The counts show by how much, since every block is alike."""
+    profile, smooth, period = real, _over_views(pattern, len(real)), len(real)
+    for _ in range(8):
+        pairs = profile[places].prod(0)
+        share = pairs / np.maximum(pairs.sum(1, keepdims=True), 1e-9)
+        found, expected = (
+            sum(np.bincount(side.ravel(), (share * counts[:, None]).ravel(), period) for side in places)
+            for counts in (pattern, _expected(smooth, pairs.mean(1), period))
+        )
+        profile = (profile * (found / np.maximum(expected, 1e-9)) ** 0.7).astype(np.float32)
+        profile /= max(profile[real > 0].mean(), 1e-9)
+    departure = np.abs(profile - real)
+    return profile if ((departure > 0.05) & (departure**2 * found > 50)).any() and departure.max() < 0.5 else real
+
+
+def block_efficiency(pattern: np.ndarray, crystals: int, period: int, normalised: bool, counts: bool) -> Array | None:
+    """Each bin's efficiency, if the data summed over planes show gaps. Which crystal is virtual is not assumed.
 
     Normalisation has already made up for bins that are partly real; the wholly virtual ones remain.
     """
     views, bins = pattern.shape
     if crystals % (2 * views) or crystals % period:
         return None
-    smooth = _over_views(pattern, period)
+    smooth, places = _over_views(pattern, period), _block_places(views, bins, crystals, period)
     best, best_depth = None, 0.75
-    for phase in range(period):
-        efficiency = gap_efficiency(views, bins, crystals, period, phase)
-        efficiency = (efficiency > 0).astype(np.float32) if normalised else efficiency
+    for virtual in range(period):
+        efficiency = (places != virtual).all(0).mean(1, dtype=np.float32)
+        efficiency = np.sign(efficiency) if normalised else efficiency
         hit, dead = efficiency < 1, efficiency == 0
         if pattern[dead].sum() > 0.05 * smooth[dead].sum():
             continue
-        with_gaps = smooth * efficiency / np.maximum(_over_views(efficiency, period), 1e-3)
-        expected_loss = (smooth - with_gaps)[hit].sum()
+        expected_loss = (smooth - _expected(smooth, efficiency, period))[hit].sum()
         depth = (smooth - pattern)[hit].sum() / expected_loss if expected_loss > 0 else 0
         if depth > best_depth:
-            best, best_depth = efficiency, depth
-    return best
+            best, best_depth, real = efficiency, depth, (np.arange(period) != virtual).astype(np.float32)
+    if best is None or normalised or not counts:
+        return best
+    return _block_profile(pattern, places, real)[places].prod(0).mean(1)
 
 
 def _roughness(totals: Coordinates, pairs: Array, segments: Sequence[slice]) -> float:

@@ -44,13 +44,13 @@ class _Frequencies:
     distance_mm: NDArray[np.float64]  # of those after the low ones
 
     @classmethod
-    def of(cls, geometry: SinogramGeometry) -> _Frequencies:
+    def of(cls, geometry: SinogramGeometry, low_index: int) -> _Frequencies:
         k = np.fft.fftfreq(2 * geometry.views, 0.5 / geometry.views)[:, None]
         index = np.arange(geometry.bins // 2 + 1)
         distance_mm = k / (2 * np.pi * np.maximum(index, 1e-9) / (geometry.bins * geometry.bin_mm))
         # What no object in the field produces is noise. It stays unshifted, which keeps the noise white.
         distance_mm[np.abs(distance_mm) > geometry.bins / 2 * geometry.bin_mm] = 0
-        low = (np.abs(k) <= _LOW_INDEX) & (index <= _LOW_INDEX)
+        low = (np.abs(k) <= low_index) & (index <= low_index)
         order = np.argsort(np.where(low, -np.inf, distance_mm), axis=None, kind="stable")
         return cls(geometry, order, int(low.sum()), distance_mm.ravel()[order[low.sum() :]])
 
@@ -88,7 +88,7 @@ def fourier_rebin(layout: Layout, read: Reader, weigh: Reader) -> Array:
     blurs less than sharing between two planes, and leaves the noise of neighbouring planes independent.
     """
     geometry = layout.geometry
-    frequencies = _Frequencies.of(geometry)
+    frequencies = _Frequencies.of(geometry, _LOW_INDEX)
     total = np.zeros((geometry.planes, len(frequencies.order)), np.complex64)
     weights = np.zeros(total.shape, np.float32)
     for segment in (segment for segment in layout.segments if segment.ring_difference >= 0):
@@ -119,7 +119,7 @@ def tilted(layout: Layout, direct: Array) -> Reader:
     """Line integrals along every segment from the direct ones. The object goes on beyond the end planes."""
     if not layout.is_3d:
         return lambda segment: direct
-    frequencies, count = _Frequencies.of(layout.geometry), layout.geometry.planes
+    frequencies, count = _Frequencies.of(layout.geometry, 0), layout.geometry.planes
     spectrum = frequencies.forward(direct, direct)
     pair: dict[Segment, Array] = {}
 

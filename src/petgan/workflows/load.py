@@ -89,13 +89,13 @@ class Scan:
         stack = load_stack.to_stack(source, counts, self._bed[1], load_terms.corrected_by(terms, options), direct)
         if len(self) == 1 or len(self._sources.frames[frame]) > 1:
             self._bed = None  # no next frame can use it, and it can be large
-        return self._in_time(corrections.noted(stack, *notes))
+        return self._in_time(corrections.noted(stack, *notes), source.imported)
 
-    def _in_time(self, stack: Sinogram) -> Sinogram:
+    def _in_time(self, stack: Sinogram, imported: bool) -> Sinogram:
         options, several = self._options, len(self) > 1 or len(self._sources.frames[0]) > 1
-        if options.decay is not False:
+        if options.decay or (options.decay is None and (not imported or options.calibration)):
             stack = corrections.correct_decay(stack)
-        by_default = (self.listmode or several or bool(options.calibration)) and not self._sources.imported
+        by_default = (self.listmode or several) and not imported
         if options.frame_length or (options.frame_length is None and (by_default or options.calibration)):
             stack = corrections.per_second(stack)
         for asked, kind, flag in (

@@ -40,7 +40,6 @@ class Sources:
     frames: list[list[Source]]  # each holds its beds
     listed: list[Source]  # in the file's order
     gated: bool = False
-    imported: bool = False
 
     def place(self, frame: int, bed: int) -> Place:
         first = self.listed.index(self.frames[frame][bed])
@@ -130,7 +129,7 @@ def open_sources(path: Path, options: LoadOptions, progress: Progress | None = N
         return Sources(identity, [[source]], [source])
     if header is None:
         frames, gated = hdf5.describe_hdf5(path, options)
-        return Sources(identity, frames, [source for frame in frames for source in frame], gated, imported=True)
+        return Sources(identity, frames, [source for frame in frames for source in frame], gated)
     sources = sources_of(header, options)
     if identity.list_mode:
         sources = _list_frames(header, sources[0].usable(), options, progress)

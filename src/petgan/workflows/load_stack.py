@@ -121,7 +121,8 @@ def survey(source: Source, counts: Counts, direct: Array, options: LoadOptions, 
         notes.append(f"{counts.blocks} TOF bins are summed.")
     if scanner and scanner.gap_period and source.layout.geometry.arc_radius_mm:
         normalised = Correction.NORMALISATION in source.info.corrections
-        gaps = efficiency.find_gaps(np.abs(direct).sum(0), scanner.crystals, scanner.gap_period, normalised)
+        pattern = (direct if whole_numbers else np.abs(direct)).sum(0)
+        gaps = efficiency.block_efficiency(pattern, scanner.crystals, scanner.gap_period, normalised, whole_numbers)
         notes += ["The gaps between detector blocks are modelled."] * (gaps is not None and not has_norm)
     if options.ring_pairs or (options.ring_pairs is None and source.plane_sums != PlaneSums.EVEN and not has_norm):
         pairs, note = _ring_pairs(source, counts, whole_numbers, bool(options.ring_pairs))

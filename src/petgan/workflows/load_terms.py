@@ -50,9 +50,15 @@ def check_once(source: Source, options: LoadOptions) -> None:
         if twice := sorted(corrects & done):
             other = ", or give --randoms or --scatter alone" if name == "background" else ""
             raise PetganError(f"{source.path}: already corrected for {twice[0]}. Leave out {flag}{other}.")
-        if name in IN_COUNTS and done and not source.terms and done - {Correction.RANDOMS, Correction.SCATTER}:
+        if (
+            name in IN_COUNTS
+            and not (source.imported and source.terms)
+            and done - {Correction.RANDOMS, Correction.SCATTER}
+        ):
             scaled = sorted(done - {Correction.RANDOMS, Correction.SCATTER})[0]
             raise PetganError(f"{path}: is in counts, but the scan is already corrected for {scaled}. Give raw data.")
+    if source.imported and source.terms and (options.norm or options.e7_folder or options.ring_pairs):
+        raise PetganError(f"{source.path}: its efficiencies were settled on import. Give that option to petgan import.")
     if options.calibration and Correction.CALIBRATION in done:
         raise PetganError(f"{source.path}: already calibrated. Leave out --calibration.")
 

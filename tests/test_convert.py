@@ -1,0 +1,132 @@
+"""`petgan import` and `petgan reorganise`, and reading their files back."""
+
+import json
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+from siemens_scan import BODY, CORRECTED, F18, SPAN_11, SPOTS, STACK, centroid, fbp, middle_mean, petgan, write_sinogram
+
+from petgan.errors import PetganError
+from petgan.geometry import SinogramGeometry
+from petgan.io.stir import write_stir
+from petgan.physics.corrections import fill_gaps
+from petgan.physics.reorganisation import fold, occupied_mm, reorganise
+from petgan.sinogram import ScanInfo, Sinogram
+from petgan.workflows.load import LoadOptions, load_scan
+
+PLACED = F18 | {"%patient orientation": "FFS", "start horizontal bed position (mm)": 300, "!image duration (sec)": 600}
+
+
+@pytest.fixture(scope="module")
+def raw(tmp_path_factory):
+    random, efficiency = np.random.default_rng(0), SPAN_11.ring_pairs() * SPAN_11.gaps()
+    prompts = np.int16(random.poisson((0.2 * SPAN_11.project([BODY, *SPOTS]) + 1) * efficiency))
+    path = tmp_path_factory.mktemp("raw") / "a.s"
+    return write_sinogram(path, SPAN_11, prompts, random.poisson(efficiency), PLACED)
+
+
+def test_hdf5_keeps_counts_corrections_and_facts(raw, tmp_path):
+    assert petgan("import", raw, "-o", tmp_path / "a.h5", "--rebin", "ssrb").exit_code == 0
+    wanted, found = load_scan(raw, LoadOptions(rebinning="ssrb"))[0][0], load_scan(tmp_path / "a.h5")[0][0]
+    assert (found.geometry, found.info) == (wanted.geometry, wanted.info)
+    assert all(
+        np.array_equal(getattr(found, name), getattr(wanted, name)) for name in ("values", "multiplier", "background")
+    )
+    facts = json.loads(petgan("info", tmp_path / "a.h5", "--json").stdout)
+    assert facts["provenance"]["options"] == {"rebinning": "ssrb"}
+    assert str(raw.parent) not in json.dumps(facts["provenance"])
+    assert "already exists" in petgan("import", raw, "-o", tmp_path / "a.h5").stderr
+
+
+def test_an_imported_file_takes_attenuation_later_but_no_second_norm(raw, tmp_path):
+    petgan("import", raw, "-o", tmp_path / "a.h5")
+    np.save(tmp_path / "two.npy", np.full((56, 112), 2.0))
+    plain, twice = (load_scan(tmp_path / "a.h5", LoadOptions(acf=acf))[0][0] for acf in (None, tmp_path / "two.npy"))
+    assert np.allclose(twice.corrected, 2 * plain.corrected, rtol=1e-5)
+    with pytest.raises(PetganError, match="petgan import"):
+        load_scan(tmp_path / "a.h5", LoadOptions(norm=tmp_path / "two.npy"))
+
+
+def test_stir_export_keeps_values_geometry_and_position(raw, tmp_path):
+    petgan("import", raw, "-o", tmp_path / "b.hs")
+    wanted, found = load_scan(raw)[0][0], load_scan(tmp_path / "b.hs")[0][0]
+    assert np.array_equal(found.corrected, fill_gaps(wanted))
+    assert np.allclose(found.geometry.s_mm, wanted.geometry.s_mm)
+    assert np.allclose(found.geometry.angles_rad, wanted.geometry.angles_rad)
+    assert found.info == replace(wanted.info, notes=(), decay_factor=pytest.approx(wanted.info.decay_factor))
+
+
+def test_an_export_never_replaces_its_input(tmp_path):
+    header = write_sinogram(tmp_path / "a.s", STACK, np.ones((39, 56, 112), "i2"), keys=CORRECTED)
+    before = (tmp_path / "a.s").read_bytes()
+    assert "is an input" in petgan("import", header, "-o", tmp_path / "a.hs", "--overwrite").stderr
+    assert (tmp_path / "a.s").read_bytes() == before
+
+
+@pytest.mark.parametrize("planes", [1, 2, 3])
+def test_stir_frames_with_scales(tmp_path, planes):
+    geometry = SinogramGeometry(planes, 8, 9, 2.5, 3.0, 0.1)
+    values = np.random.default_rng(0).random(geometry.shape, "f4")
+    frames = [Sinogram(values * n, geometry, ScanInfo(frame_start_s=10.0 * n, duration_s=10.0)) for n in (1, 2)]
+    write_stir(tmp_path / "a.hs", iter(frames), [1, 3])
+    (first,), (second,) = load_scan(tmp_path / "a.hs", LoadOptions(frame_length=False))
+    assert (second.geometry.plane_mm, second.info.frame_start_s) == (2.5, 20)
+    assert np.allclose(second.corrected, 6 * first.corrected)
+
+
+def test_numpy_arrays_take_their_geometry_from_options(tmp_path):
+    sampling = replace(STACK, bin_mm=2.2)
+    np.save(tmp_path / "a.npy", sampling.project([BODY, *SPOTS]).swapaxes(0, 1))
+    assert "--bin-size and --plane-spacing" in petgan("import", tmp_path / "a.npy", "-o", tmp_path / "a.h5").stderr
+    options = ("--bin-size", 2.2, "--plane-spacing", 2.027, "--first-view", 5 * 180 / 672, "--by-view")
+    petgan("import", tmp_path / "a.npy", "-o", tmp_path / "a.h5", *options)
+    assert centroid(fbp(load_scan(tmp_path / "a.h5")[0][0]), (52, -25, -11), 1.5) == pytest.approx(
+        (52, -25, -11), abs=0.2
+    )
+    np.save(tmp_path / "a.npy", np.array([{}]))
+    assert "NumPy file of numbers" in petgan("import", tmp_path / "a.npy", "-o", tmp_path / "b.h5", *options).stderr
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda file: file.attrs.modify("version", 2), "Update petgan"),
+        (lambda file: file.attrs.pop("format"), "did not write"),
+        (lambda file: file["stacks/0000_00"].attrs.modify("views", 57), "damaged"),
+        (lambda file: file["stacks/0000_00"].attrs.modify("bins", 10**9), "outside the range"),
+        (lambda file: file["stacks"].__setitem__("0001_00", h5py.ExternalLink("other.h5", "/")), "not stored in it"),
+    ],
+)
+def test_foreign_and_damaged_hdf5_is_refused(tmp_path, damage, cause):
+    petgan("import", write_sinogram(tmp_path / "a.s", STACK, np.ones((39, 56, 112), "f4")), "-o", tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        damage(file)
+    with pytest.raises(PetganError, match=cause):
+        load_scan(tmp_path / "a.h5")
+
+
+def test_a_reorganised_file_gives_back_position_and_units(raw, tmp_path):
+    petgan("reorganise", raw, "-o", tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5") as file:
+        square = file["sinogram"][...]
+    assert (square.shape, square.min(), square.max()) == ((39, 256, 256), -1, pytest.approx(1))
+    assert np.allclose(square[:, :128, 1:], square[:, 128:, :0:-1], atol=1e-4)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    image = fbp(load_scan(tmp_path / "a.h5")[0][0])
+    wanted = (-52, -25, 11 - 300 - 19 * 2.027)
+    assert centroid(image, wanted, 0.4) == pytest.approx(wanted, abs=0.4)
+    assert middle_mean(image) == pytest.approx(0.2 * 1.0319, rel=0.02)
+
+
+def test_cropping_drops_noise_but_never_counts():
+    geometry = SinogramGeometry(3, 140, 360, 2.0, 2.0)
+    values = np.float32(np.broadcast_to(100 * (np.abs(geometry.s_mm) < 90), geometry.shape))
+    noisy = values + np.float32(np.random.default_rng(0).normal(0, 5, geometry.shape))
+    assert [occupied_mm(each, geometry) for each in (values, noisy)] == pytest.approx([93, 93])
+    values[1, 7, 30], noisy[:, :, 340] = 0.01, noisy[:, :, 340] + 2
+    assert occupied_mm(values, geometry) > 300 < occupied_mm(noisy, geometry)
+    back, folded = fold(reorganise(values, geometry))
+    assert back.mean(1).sum() * folded.bin_mm == pytest.approx(values.mean(1).sum() * 2.0, rel=1e-3)
+    assert not fold(reorganise(0 * values, geometry))[0].any()
