@@ -144,7 +144,7 @@ def main():
         row("petgan", *petgan("import", "mct.hs", "-o", "fore.hs", "--rebin", "fore").cells)
         if stir := stir_peer.find(options.stir):
             (work / "fore.par").write_text(FORE_PARAMETERS, encoding="utf-8")
-            env = {"STIR_CONFIG_DIR": str(config) for config in stir.glob("share/STIR-*/config")}
+            env = {"STIR_CONFIG_DIR": str(next(stir.glob("share/STIR-*/config"), ""))}
             row("STIR", *measure([stir / "bin/rebin_projdata", "fore.par"], work, 1, env).cells)
 
 

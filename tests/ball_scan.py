@@ -72,4 +72,6 @@ def ball_and_level(path, frame=0):
     values = image.get_fdata().reshape(*image.shape[:3], -1)[..., frame].ravel()
     lps = nib.affines.apply_affine(image.affine, np.argwhere(np.ones(image.shape[:3]))) * (-1, -1, 1)
     level = values[np.hypot(lps[:, 0] + 20, lps[:, 1] - 12) < 20].mean()
-    return np.average(lps, 0, np.clip(values - 2 * level, 0, None)), level
+    return np.average(
+        lps, 0, np.clip(values - 2 * level, 0, None) * (np.linalg.norm(lps - BALL_LPS_MM, axis=1) < 25)
+    ), level

@@ -34,4 +34,4 @@ def draw_comparison(path: Path, truth: Image, panels: Sequence[tuple[str, str, I
         lower.set_xlabel(caption, fontsize=12)
     figure.colorbar(shown, ax=list(above), shrink=0.8, pad=0.01, label="activity")
     figure.colorbar(error, ax=list(below), shrink=0.8, pad=0.01, label="difference")
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, bbox_inches="tight")

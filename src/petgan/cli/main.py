@@ -78,6 +78,7 @@ for _group in GROUPS:
 def main() -> None:
     """Run as a process. Tests and other programs call `app` instead."""
     gc.set_threshold(50_000, 20, 100)  # at the default, importing torch sets off hundreds of collections
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages on Linux: far fewer page faults
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` tidies up as Ctrl-C does
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):

@@ -21,6 +21,13 @@ def contents(folder: Path) -> list[Path]:
     return sorted(p for p in entries if not p.name.startswith(_STAGING) and p.name not in _CLUTTER)
 
 
+def clear_remains(path: Path) -> None:
+    """Remove the staging folders of killed runs that were writing `path`, now that it is complete."""
+    for home in {path, path.parent, path.resolve().parent}:
+        for abandoned in home.glob(f"{_prefix(path)}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+
+
 def check_folder(path: Path, overwrite: bool) -> None:
     """Refuse a folder that `output_folder` would refuse, without touching the disk."""
     if path.exists() and not path.is_dir():
@@ -69,10 +76,9 @@ def _check_file(path: Path, overwrite: bool) -> None:
 @contextmanager
 def _staging(path: Path, home: Path) -> Iterator[tuple[Path, Path]]:
     """Folders in `home`, and so on the same disk, for the new files and for those they replace."""
-    prefix = f"{_STAGING}{zlib.crc32(bytes(path.resolve())):08x}-"
     try:
         home.mkdir(parents=True, exist_ok=True)
-        root = Path(tempfile.mkdtemp(prefix=prefix, dir=home))
+        root = Path(tempfile.mkdtemp(prefix=_prefix(path), dir=home))
     except OSError as error:
         raise PetganError(f"{path}: cannot write here ({error.strerror}). Give another place with -o.") from error
     try:
@@ -87,8 +93,11 @@ def _staging(path: Path, home: Path) -> Iterator[tuple[Path, Path]]:
         ) from error
     finally:
         shutil.rmtree(root, ignore_errors=True)
-    for abandoned in home.glob(f"{prefix}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
+    clear_remains(path)
+
+
+def _prefix(path: Path) -> str:
+    return f"{_STAGING}{zlib.crc32(bytes(path.resolve())):08x}-"
 
 
 def _merge(new: Path, folder: Path, old: Path, stale: list[Path], inputs: Iterable[Path]) -> None:

@@ -12,7 +12,7 @@ from threading import Event
 from typing import Any
 
 from petgan.errors import PetganError
-from petgan.io.atomic import check_folder, contents, output_file
+from petgan.io.atomic import check_folder, clear_remains, contents, output_file
 from petgan.io.tables import write_csv
 from petgan.recon.settings import Progress
 from petgan.workflows.failures import explain
@@ -102,6 +102,7 @@ def unfinished(job: Job, overwrite: bool, report: Report) -> Job:
     for task in job.tasks:
         earlier = None if overwrite else task.earlier_result()
         if earlier and task.has_images:
+            clear_remains(task.folder)
             report(outcome_of(job, task, Status.KEPT, summary=earlier))
         elif not (overwrite or earlier) and contents(task.folder):
             message = f"{task.folder}: holds a result of other data or options. Give another -o, or add --overwrite."

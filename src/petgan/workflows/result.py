@@ -90,7 +90,8 @@ class Result:
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False, stamp: str | None = None) -> None:
         """Write the folder whole or not at all. `stamp` is kept in the sidecar, for a rerun to recognise."""
-        inputs = [self.source, *self.options.input_files]
+        named = (self.source, *self.options.input_files)
+        inputs = (file for path in named for file in (path.rglob("*") if path.is_dir() else [path]))
         with output_folder(Path(folder), overwrite, stale=_STALE, inputs=inputs) as staging:
             with ThreadPoolExecutor(1) as pool:  # compression needs no interpreter lock
                 nifti = pool.submit(self._write_nifti, staging / "image.nii.gz")

@@ -1,0 +1,235 @@
+"""How well the artefact corrections work, on simulated brains. Prints Markdown tables.
+
+    python benchmarks/artefacts.py turns given frames attenuation cold --labels subject04.nii.gz
+    python benchmarks/artefacts.py figures --labels subject04.nii.gz -o docs/images
+
+Without --labels the brain comes from the atlas, on which the GAN was trained. Errors are relative RMS against the
+truth at the reference pose, in absolute units, without the three planes at each end.
+"""
+
+import argparse
+import math
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from petgan.geometry import Grid, Pose
+from petgan.io.images import read_image
+from petgan.physics.blur import blur
+from petgan.physics.rigid import Move
+from petgan.recon.correction_settings import CorrectionOptions, Turn
+from petgan.recon.methods import reconstruct
+from petgan.recon.settings import Method, Settings
+from petgan.scanners import find_scanner
+from petgan.simulation.acquisition import Protocol
+from petgan.simulation.brain import ball_depth, brain
+from petgan.simulation.defects import cut_cavities, cut_wedge
+from petgan.simulation.subjects import from_images
+from petgan.sinogram import Correction, Sinogram
+from petgan.workflows.correct import correct
+
+SCANNER = find_scanner("horizon")
+PSF_MM = SCANNER.resolution_fwhm_mm
+GRID = Grid(128, 2.0)
+METHODS = {
+    "GAN": Settings(Method.GAN, PSF_MM),
+    "OSEM-PSF": Settings(Method.OSEM_PSF, PSF_MM, post_filter_mm=3),
+    "OSEM": Settings(Method.OSEM, post_filter_mm=4),
+    "FBP": Settings(Method.FBP, post_filter_mm=4),
+}
+MOTION, ATTENUATION = CorrectionOptions(motion=True), CorrectionOptions(attenuation=True)
+
+
+class Bench:
+    def __init__(self, labels, method, seed):
+        self.label_map = read_image(labels) if labels else None
+        self.method, self.seed, self.rng = method, seed, np.random.default_rng(seed)
+        self.head = cache(self._head)
+
+    def _head(self, planes):
+        geometry = replace(SCANNER.geometry(), planes=planes, bins=200)
+        return brain(geometry, np.random.default_rng(self.seed), label_map=self.label_map).subject()
+
+    def scan(self, subject, trues_per_plane, degrees=0.0, share=0.3):
+        poses = (Pose(1 - share), Pose(share, math.radians(degrees))) if degrees else (Pose(),)
+        protocol = Protocol(subject.geometry, PSF_MM, trues_per_plane * subject.geometry.planes, 0.3, 0.25, poses)
+        return subject.scan(protocol, self.rng.spawn(1)[0])
+
+    def image(self, sinogram, method=None):
+        return reconstruct(sinogram, GRID, METHODS[method or self.method]).values
+
+    def error(self, sinogram, subject):
+        truth = subject.on_grid(GRID)[3:-3]
+        return float(np.linalg.norm(self.image(sinogram)[3:-3] - truth) / np.linalg.norm(truth))
+
+    def frames(self, planes, moves, trues_per_plane, seconds=None):
+        """A frame at each pose, corrected for its own attenuation, and the subject at the first."""
+        seconds = seconds or [60.0] * len(moves)
+        geometry = self.head(planes).geometry
+        subjects = list(from_images(*self.head(planes + 36).images(), geometry, moves))
+        frames = []
+        for n, subject in enumerate(subjects):
+            frame = self.scan(subject, trues_per_plane * seconds[n] / sum(seconds)).corrected
+            corrections = frame.info.corrections | {Correction.FRAME_LENGTH}
+            info = replace(frame.info, frame_start_s=sum(seconds[:n]), duration_s=seconds[n], corrections=corrections)
+            frames.append(replace(frame, info=info))
+        return frames, subjects[0]
+
+
+def fixed(frames, options):
+    return correct(frames, options, PSF_MM, "the scan")
+
+
+def mean_of(frames):
+    values = np.average([frame.values for frame in frames], 0, [frame.info.duration_s for frame in frames])
+    return replace(frames[0], values=values.astype(np.float32))
+
+
+def uncorrected(scan):
+    values = (scan.prompts - scan.background) / np.float32(scan.sensitivity)
+    return Sinogram(values, scan.protocol.geometry)
+
+
+def table(*headings):
+    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def turns(bench, _):
+    """Twenty random turns in one sinogram, estimated blind."""
+    subject, rng, ratios = bench.head(25), np.random.default_rng([bench.seed, 1]), []
+    table("Trues a plane", "Turn", "Share", "Found", "Error after / before")
+    for trues in np.repeat([1e5, 4e5, 8e5, 3e6], 5):
+        degrees, share = rng.uniform(2, 15) * rng.choice([-1, 1]), rng.uniform(0.1, 0.45)
+        moved = bench.scan(subject, trues, degrees, share).corrected
+        (result,) = fixed([moved], MOTION).frames
+        found, pose = "nothing", result.poses[-1]
+        if len(result.poses) > 1:
+            found = f"{math.degrees(pose.turn_rad):.1f}, {pose.share:.0%}"
+            ratios.append(bench.error(result, subject) / bench.error(moved, subject))
+        row(f"{trues:.0e}", f"{degrees:.1f}", f"{share:.0%}", found, "1" if found == "nothing" else f"{ratios[-1]:.3f}")
+    print(
+        f"\nCorrected {len(ratios)} of 20. Error after / before: {min(ratios, default=1):.3f} to {max(ratios, default=1):.3f}."
+    )
+
+
+def given(bench, _):
+    """One sinogram with the turn given, and estimated blind."""
+    subject = bench.head(25)
+    still = bench.error(bench.scan(subject, 8e5).corrected, subject)
+    table("Turn, for 30 % of the scan", "Still", "Moved", "Added error removed: given", "Blind")
+    for degrees in (5, -10, 15):
+        moved = bench.scan(subject, 8e5, degrees).corrected
+        before = bench.error(moved, subject)
+        results = (
+            fixed([moved], options).frames[0] for options in (replace(MOTION, turns=(Turn(degrees, 0.3),)), MOTION)
+        )
+        removed = (f"{(before - bench.error(result, subject)) / (before - still):.0%}" for result in results)
+        row(str(degrees), f"{still:.3f}", f"{before:.3f}", *removed)
+
+
+def frames(bench, _):
+    """Six equal frames: one still, and five at random poses within 10 degrees and 10 mm on every axis."""
+    table(
+        "Trues a plane, all frames", "Worst turn error", "Worst shift error", "Still", "Moved", "Corrected", "Removed"
+    )
+    for trues in (1e5, 8e5):
+        draws = np.random.default_rng([bench.seed, int(trues)]).uniform(-10, 10, (5, 2, 3))
+        moves = [Move(), *(Move(tuple(degrees), tuple(shift)) for degrees, shift in draws)]
+        series, subject = bench.frames(45, moves, trues)
+        result = fixed(series, MOTION)
+        misses = np.abs(np.array([line[4:10] for line in result.trace[1:]]).reshape(draws.shape) - draws).max((0, 2))
+        scans = (bench.scan(subject, trues).corrected, mean_of(series), result.frames[0])
+        still, before, after = (bench.error(scan, subject) for scan in scans)
+        errors = (f"{error:.3f}" for error in (still, before, after))
+        row(
+            f"{trues:.0e}",
+            f"{misses[0]:.2f} deg",
+            f"{misses[1]:.2f} mm",
+            *errors,
+            f"{(before - after) / (before - still):.0%}",
+        )
+
+
+def attenuation(bench, _):
+    """Regional bias is the 99th percentile over the brain, after a 24 mm blur of image and truth."""
+    table("Planes", "Attenuation", "Mean bias", "Regional bias", "Error")
+    for planes in (25, 81):
+        subject = bench.head(planes)
+        scan, truth = bench.scan(subject, 4e5), subject.on_grid(GRID)
+        voxel_mm = (subject.geometry.plane_mm, GRID.pixel_mm, GRID.pixel_mm)
+        for name, options in (
+            ("true", None),
+            ("estimated", ATTENUATION),
+            ("--no-skull", replace(ATTENUATION, skull=False)),
+        ):
+            image = bench.image(fixed([uncorrected(scan)], options).frames[0] if options else scan.corrected)
+            coarse, true = (blur(volume, 24, voxel_mm) for volume in (image, truth))
+            bias = coarse[true > 0.4] / true[true > 0.4] - 1
+            error = np.linalg.norm((image - truth)[3:-3]) / np.linalg.norm(truth[3:-3])
+            row(str(planes), name, f"{bias.mean():+.1%}", f"{np.percentile(np.abs(bias), 99):.1%}", f"{error:.3f}")
+
+
+def with_defects(bench, planes):
+    """The brain with cavities of 8, 12 and 16 mm and a wedge, and the inside of each, on the reconstruction's grid."""
+    healthy, rng = bench.head(planes), np.random.default_rng([bench.seed, 2])
+    (activity, _), regions = healthy.images(), {}
+    whole = replace(activity, values=np.ones_like(activity.values))
+    before = np.random.default_rng([bench.seed, 3])
+    cut, _ = cut_wedge(activity, 25, 10, before)
+    regions["wedge of 25 degrees"] = (cut.values == 0) & (activity.values > 0)
+    for diameter in (16, 12, 8):
+        cut, balls = cut_cavities(cut, 2, diameter, 10, rng)
+        inside = regions[f"cavities of {diameter} mm"] = np.zeros(whole.values.shape, bool)
+        for ball in balls:
+            box, depth_mm = ball_depth(replace(ball, diameter_mm=0.6 * diameter), inside.shape, cut.affine_lps)
+            inside[box] |= depth_mm > 0
+    weights = {name: healthy.on_grid(GRID, region.astype(np.float32)) for name, region in regions.items()}
+    return healthy, replace(healthy, activity=cut.values), weights
+
+
+def cold(bench, _):
+    """What is left in a cold region, as a share of the activity that was cut out. Cavities: their inner 60 %."""
+    healthy, ill, weights = with_defects(bench, 17)
+    table("Trues a plane", "Method", *weights)
+    for trues in (1e5, 8e5):
+        scan = bench.scan(ill, trues).corrected
+        for method in ("GAN", "OSEM-PSF"):
+            image, truth = bench.image(scan, method), healthy.on_grid(GRID)
+            row(f"{trues:.0e}", method, *(f"{(image * w).sum() / (truth * w).sum():.0%}" for w in weights.values()))
+
+
+def figures(bench, out):
+    """The paper's Figures 2 and 4."""
+    from artefact_figures import figure_2, figure_4
+
+    out.mkdir(parents=True, exist_ok=True)
+    figure_2(bench, out / "artefacts-figure-2.png")
+    figure_4(bench, out / "artefacts-figure-4.png")
+
+
+STUDIES = {study.__name__: study for study in (turns, given, frames, attenuation, cold, figures)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("studies", nargs="+", choices=STUDIES)
+    parser.add_argument("--labels", type=Path, help="a BrainWeb label map with every tissue")
+    parser.add_argument("--method", choices=METHODS, default="GAN")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("-o", "--out", type=Path, default=Path(), help="the folder for the figures")
+    asked = parser.parse_args()
+    bench = Bench(asked.labels, asked.method, asked.seed)
+    for name in asked.studies:
+        print(f"\n## {name}\n\n{STUDIES[name].__doc__}")
+        bench.rng = np.random.default_rng(asked.seed)
+        STUDIES[name](bench, asked.out)
+
+
+if __name__ == "__main__":
+    main()

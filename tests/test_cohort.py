@@ -1,0 +1,172 @@
+import csv
+import errno
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import nibabel as nib
+import numpy as np
+import pytest
+from ball_scan import SMALL, ball_and_level, petgan, write_scan
+
+from petgan.errors import PetganError
+from petgan.workflows import result
+from petgan.workflows.jobs import plan
+from petgan.workflows.reconstruct_options import ReconstructOptions
+
+QUICK = (*SMALL, "--method", "osem")
+
+
+@pytest.fixture
+def scans(tmp_path):
+    return [write_scan(tmp_path / "in" / f"s{n}.hs", [n]) for n in range(1, 7)]
+
+
+def statuses(out):
+    with (out / "cohort.csv").open(encoding="utf-8") as file:
+        return [row["status"] for row in csv.DictReader(file)]
+
+
+def images(out):
+    return np.stack([nib.load(path).get_fdata() for path in sorted(out.glob("s*/image.nii.gz"))])
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@contextmanager
+def running(*arguments):
+    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)]) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_each_scan_and_method_gets_a_folder_that_stats_reads(scans, tmp_path):
+    out = tmp_path / "out"
+    assert petgan("reconstruct", tmp_path / "in/s[12].*", "-o", out, *SMALL, "--method", "fbp,osem").exit_code == 0
+    folders = [f"s{n}/{method}" for n in (1, 2) for method in ("fbp", "osem")]
+    levels = [ball_and_level(out / folder / "image.nii.gz")[1] for folder in folders]
+    assert levels == pytest.approx([1, 1, 2, 2], rel=0.03)
+    assert petgan("stats", "quality", out, "--truth", out / "s1/fbp", "-o", tmp_path / "t.csv").exit_code == 0
+    with (tmp_path / "t.csv").open(encoding="utf-8") as file:
+        assert sorted({f"{row['subject']}/{row['method']}" for row in csv.DictReader(file)}) == folders
+
+
+def test_a_bad_scan_stops_nothing_and_a_rerun_does_only_that(scans, tmp_path):
+    out, command = tmp_path / "out", ("reconstruct", *scans[:3], "-o", tmp_path / "out", *QUICK)
+    scans[1].with_suffix(".s").write_bytes(b"short")
+    done = petgan(*command)
+    assert (done.exit_code, statuses(out)) == (1, ["done", "failed", "done"])
+    assert "Failed: s2" in done.stderr
+    write_scan(scans[1])
+    assert (petgan(*command).exit_code, statuses(out)) == (0, ["kept", "done", "kept"])
+
+
+def test_a_result_of_other_data_or_options_is_neither_kept_nor_replaced(scans, tmp_path):
+    out, command = tmp_path / "out", ("reconstruct", *scans[:2], "-o", tmp_path / "out", *QUICK)
+    petgan(*command)
+    before = images(out)
+    assert (petgan(*command, "--iterations", 1).exit_code, statuses(out)) == (1, ["failed", "failed"])
+    os.utime(write_scan(scans[0], [9]).with_suffix(".s"), (1, 1))
+    assert (petgan(*command).exit_code, statuses(out)) == (1, ["failed", "kept"])
+    np.testing.assert_array_equal(images(out), before)
+
+
+def test_a_full_disk_loses_nothing_that_was_finished(scans, tmp_path, monkeypatch):
+    out, command = tmp_path / "out", ("reconstruct", *scans[:3], "-o", tmp_path / "out", *QUICK)
+    room = [result.write_preview]
+
+    def write_while_there_is_room(*arguments):
+        if not room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        room.pop()(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(result, "write_preview", write_while_there_is_room)
+        assert "No space left" in petgan(*command).stdout
+    assert sorted(path.name for path in out.iterdir()) == ["cohort.csv", "s1"]
+    assert (petgan(*command).exit_code, statuses(out)) == (0, ["kept", "done", "done"])
+
+
+def test_a_kill_and_a_rerun_give_the_same_images(scans, tmp_path):
+    command = ("reconstruct", *scans, *QUICK, "--iterations", 20, "-o")
+    petgan(*command, tmp_path / "whole")
+    with running("petgan", *command, tmp_path / "killed"):
+        wait_for((tmp_path / "killed/s1").exists)
+    assert petgan(*command, tmp_path / "killed").exit_code == 0
+    assert set(statuses(tmp_path / "killed")) == {"kept", "done"}
+    assert not list((tmp_path / "killed").glob(".*"))
+    np.testing.assert_array_equal(images(tmp_path / "killed"), images(tmp_path / "whole"))
+
+
+def test_dask_survives_a_killed_worker(scans, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    command = ("reconstruct", *scans, *QUICK, "--iterations", 20, "-o")
+    petgan(*command, tmp_path / "local")
+    loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with ExitStack() as stack:
+        cluster = stack.enter_context(distributed.LocalCluster(n_workers=0, **loopback))
+        worker = ("distributed.cli.dask_worker", cluster.scheduler_address, "--host", "127.0.0.1", "--nthreads", 1)
+        worker += ("--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--name")
+        workers = {name: stack.enter_context(running(*worker, name)) for name in ("a", "b")}
+        wait_for(lambda: len(cluster.scheduler.workers) == 2)
+        client = stack.enter_context(
+            running("petgan", *command, tmp_path / "dask", "--scheduler", cluster.scheduler_address)
+        )
+        wait_for(lambda: list((tmp_path / "dask").glob("s*")))
+        busiest = max(cluster.scheduler.workers.values(), key=lambda state: len(state.processing))
+        assert busiest.processing
+        workers[busiest.name].kill()
+        assert client.wait(300) == 0
+    np.testing.assert_allclose(images(tmp_path / "dask"), images(tmp_path / "local"), atol=1e-4)
+
+
+def test_scans_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    scans = [write_scan(tmp_path / name / "pet/scan.hs") for name in ("ann", "bob")]
+    assert [job.tasks[0].folder.name for job in plan(scans, tmp_path, ReconstructOptions())] == [
+        "ann_pet_scan",
+        "bob_pet_scan",
+    ]
+    with pytest.raises(PetganError, match="as one patient"):
+        plan(scans, tmp_path, ReconstructOptions(like=tmp_path))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "input,subject,psf_fwhm\nin/s1.hs,../Zoë,4.5\nin/s2.hs,,\n",
+        "\ufeffMy study;;\r\n\r\nFile; Subject ID ;PSF-FWHM\r\nin\\s1.hs;../Zoë;4,5\r\n;;\r\nin\\s2.hs\r\n",
+        'subject\tinput\tpsf fwhm\tnotes\n"../Zoë"\tin/s1.hs\t4.5\tmoved\n\tin/s2.hs\n',
+    ],
+)
+def test_manifests_as_people_save_them(scans, tmp_path, text):
+    (tmp_path / "m.csv").write_text(text, encoding="utf-8", newline="")
+    jobs = plan([tmp_path / "m.csv"], tmp_path / "out", ReconstructOptions(psf_fwhm_mm=3))
+    found = [
+        (job.source, task.options.subject, task.options.psf_fwhm_mm, task.folder) for job in jobs for task in job.tasks
+    ]
+    assert found == [(scans[0], "../Zoë", 4.5, tmp_path / "out/_Zoë"), (scans[1], "s2", 3, tmp_path / "out/s2")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("input,attenuation\na.hs,mu.nii", "'attenuation' is not an option"),
+        ("input,subject\na.hs,x\nb.hs,X", "shares the subject"),
+        ("input,subject\n,x", "line 2 has no input"),
+        ("input;calibration\na.hs;1,234", "line 2: .* decimals or thousands"),
+        ("subject\nx", "no header row"),
+    ],
+)
+def test_unclear_manifests_are_refused(tmp_path, text, cause):
+    (tmp_path / "m.csv").write_text(text, encoding="utf-8")
+    with pytest.raises(PetganError, match=cause):
+        plan([tmp_path / "m.csv"], tmp_path / "out", ReconstructOptions())
