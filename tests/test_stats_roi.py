@@ -1,0 +1,145 @@
+import math
+import subprocess
+import sys
+from importlib.resources import files
+
+import nibabel as nib
+import numpy as np
+import pytest
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+from typer.testing import CliRunner
+
+from petgan.analysis.atlas import REGIONS
+from petgan.cli.main import app
+from petgan.io.tables import read_table
+
+ATLAS = files("petgan") / "data" / "atlas"
+LEFT_PARIETAL = (60, 61, 64, 82, 102)  # in CerebrA
+
+
+@pytest.fixture
+def roi(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(images, *options):
+        for name, image in images.items():
+            nib.save(image, f"{name}.nii")
+        run.result = CliRunner().invoke(app, ["stats", "roi", *(f"{n}.nii" for n in images), "-o", "r.csv", *options])
+        return {row[:4]: row.value for row in read_table(tmp_path / "r.csv")} if (tmp_path / "r.csv").exists() else {}
+
+    return run
+
+
+def moved(image, angles_deg, shift_mm, shape=(80, 80, 66), voxel_mm=3.0):
+    """Resampled onto a scanner's upright grid, after turning the head and moving the bed."""
+    grid = nib.affines.from_matvec(voxel_mm * np.eye(3), -voxel_mm * np.array(shape) / 2)
+    pose = nib.affines.from_matvec(Rotation.from_euler("xyz", angles_deg, degrees=True).as_matrix(), (0, -18, 10))
+    values = ndimage.affine_transform(image.get_fdata(), np.linalg.inv(image.affine) @ pose @ grid, 0, shape, order=1)
+    grid[2, 3] += shift_mm
+    return nib.Nifti1Image(values.astype(np.float32), grid)
+
+
+def cylinder():
+    x, y, _ = np.indices((60, 60, 40)) - 30
+    values = (np.hypot(x, y) < 22) * np.random.default_rng(0).normal(1, 0.2, x.shape)
+    return nib.Nifti1Image(values.astype(np.float32), np.diag([4.0, 4, 4, 1]))
+
+
+def test_a_study_on_the_atlas(roi, tmp_path):
+    """One head by two methods, with its top out of view and its left parietal lobe dim; and a phantom."""
+    names = ("icbm152_grey", "icbm152_white", "cerebra_1mm")
+    grey, white, labels = (nib.load(str(ATLAS / f"{name}.nii.gz")).slicer[::2, ::2, ::2] for name in names)
+    dim = np.isin(labels.get_fdata(), LEFT_PARIETAL)
+    uptake = ndimage.gaussian_filter(grey.get_fdata() * (1 - 0.4 * dim) + white.get_fdata() / 4, 1)
+    head = moved(nib.Nifti1Image(uptake, grey.affine), (12, -5, 100), -600)
+    head.dataobj[:, :, :22] = 0
+    doubled = nib.Nifti1Image(2 * head.dataobj, head.affine)
+    table = roi({"p_osem": head, "p_gan": doubled, "phantom_osem": cylinder()}, "--sides")
+
+    def sides(region):
+        return table["p", "osem", f"{region}_left", "mean"] / table["p", "osem", f"{region}_right", "mean"]
+
+    assert sides("parietal") < 0.75 and [sides("frontal"), sides("caudate")] == pytest.approx([1, 1], abs=0.04)
+    assert table["p", "osem", "background", "mean"] == pytest.approx(255 / 4, rel=0.15)
+    assert table["p", "osem", "caudate_left", "volume_ml"] == pytest.approx(5.64, rel=0.15)
+    assert table["p", "gan", "frontal_left", "mean"] == pytest.approx(2 * table["p", "osem", "frontal_left", "mean"])
+    assert table["p", "gan", "frontal_left", "volume_ml"] == table["p", "osem", "frontal_left", "volume_ml"]
+    assert table["p", "osem", "cerebellum_left", "in_view"] < 0.9 and "cerebellum_left" in roi.result.stdout
+    assert roi.result.exit_code == 1 and "phantom_osem.nii: registration" in roi.result.stderr
+    assert math.isnan(table["phantom", "osem", "caudate_left", "mean"])
+    assert (tmp_path / "r_report.html").read_text(encoding="utf-8").count("<img") == 1
+
+
+def test_real_fdg_keeps_its_values_when_moved_and_when_a_lobe_dims(roi, shared):
+    fdg, labels = (
+        nib.load(shared / "brains" / "fdg_template_dementia100.nii.gz"),
+        nib.load(str(ATLAS / "cerebra_1mm.nii.gz")),
+    )
+    parietal = np.isin(labels.dataobj, [*LEFT_PARIETAL, *np.subtract(LEFT_PARIETAL, 51)]).astype(np.uint8)
+    inside = ndimage.affine_transform(parietal, np.linalg.inv(labels.affine) @ fdg.affine, 0, fdg.shape, order=0)
+    dimmed = nib.Nifti1Image(fdg.get_fdata() * (1 - 0.3 * inside), fdg.affine)
+    table = roi({"a_osem": fdg, "a_gan": moved(fdg, (15, 0, 0), 800, (110, 120, 100), 2.05), "b_osem": dimmed})
+    assert "registered apart" in roi.result.stdout
+    for region in (*REGIONS, "background"):
+        mean = table["a", "osem", region, "mean"]
+        assert table["a", "gan", region, "mean"] == pytest.approx(mean, rel=0.03)
+        assert table["b", "osem", region, "mean"] == pytest.approx(
+            mean * (0.79 if region == "parietal" else 1), rel=0.03
+        )
+
+
+@pytest.fixture
+def own(tmp_path):
+    """An image, and labels that are stored mirrored and reach past it."""
+    values = np.random.default_rng(1).normal(5, 1, (12, 10, 8)).astype(np.float32)
+    values[:4] += 10
+    labels = np.zeros((12, 10, 12), np.int16)
+    labels[:4, :, :8], labels[6:, :5, :8], labels[:, :, 9:] = 1, 300, 7
+    nib.save(
+        nib.Nifti1Image(labels[::-1], nib.affines.from_matvec(np.diag([-2, 2, 2]), (22, 0, 0))), tmp_path / "l.nii"
+    )
+    (tmp_path / "n.csv").write_text("label,name\n1,=1+1\n300,Background\n7,<b>\n9,unused\n", encoding="utf-8")
+    return nib.Nifti1Image(values, np.diag([2.0, 2, 2, 1]))
+
+
+def test_own_labels_give_the_voxels_own_statistics(roi, own, tmp_path):
+    own.dataobj[0, 0, 0] = np.nan
+    table = roi({"s_osem": own}, "--labels", "l.nii", "--names", "n.csv", "--reference-region", "300")
+    hot, cold = own.get_fdata()[:4].ravel()[1:], own.get_fdata()[6:, :5]
+    found = [table["s", "osem", "=1+1", metric] for metric in ("mean", "sd", "volume_ml", "ratio", "cnr")]
+    cnr = (hot.mean() - cold.mean()) / cold.std(ddof=1)
+    assert found == pytest.approx([hot.mean(), hot.std(ddof=1), 0.008 * 319, hot.mean() / cold.mean(), cnr])
+    assert all(math.isnan(table["s", "osem", name, "mean"]) for name in ("<b>", "unused"))
+    assert "<b>," not in (tmp_path / "r_report.html").read_text(encoding="utf-8")
+
+
+def test_labels_on_another_grid_count_by_overlap(roi, own):
+    shifted = nib.Nifti1Image(own.dataobj, nib.affines.from_matvec(2 * np.eye(3), (-1, 0, 0)))
+    by_column = own.get_fdata().mean(axis=(1, 2))
+    mean = roi({"s_osem": shifted}, "--labels", "l.nii")["s", "osem", "1", "mean"]
+    assert mean == pytest.approx(np.average(by_column[:5], weights=(1, 2, 2, 2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ((), "too thin to register"),
+        (("--labels", "s.nii"), "whole numbers"),
+        (("--labels", "l.nii", "--background-region", "5"), "no region '5'. Choose from 1, 7, 300"),
+        (("--labels", "l.nii", "--method", "a", "--method", "b"), "once for each"),
+    ],
+)
+def test_refusals(roi, own, options, cause):
+    assert not roi({"s": own}, *options)
+    assert roi.result.exit_code == 1 and cause in roi.result.stderr
+
+
+def test_the_statistics_do_not_import_torch():
+    modules = "petgan.analysis.atlas, " + ", ".join(
+        f"petgan.workflows.stats_{n}" for n in ("roi", "quality", "compare")
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"]).returncode
+        == 0
+    )

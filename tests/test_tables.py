@@ -1,0 +1,86 @@
+import csv
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from petgan.errors import PetganError
+from petgan.io.tables import Row, read_label_names, read_table, write_table
+
+CLEAN = [Row("s1", "osem", "all", "value", 1.5), Row("s1", "gan", "all", "value", 2000.25)]
+
+
+def read(tmp_path, text, decimal=None):
+    (tmp_path / "table.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_table(tmp_path / "table.csv", decimal)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "subject,osem,gan\ns1,1.5,2000.25\n",
+        "\ufeffSubject ID;osem;gan\r\ns1;1,5;2.000,25\r\n;;\r\n",
+        'Results, by subject\n\nSUBJECT\tosem\tgan\t\n s1 \t1.5\t"2,000.25"\t\n',
+        "sep=;\nparticipant_id;osem;gan\n# a comment, or two\ns1;1.5E0;2 000.25\n",
+        "Value,Method,Subject\n1.5,osem,s1\nValue,Method,Subject\n2000.25,gan,s1",
+    ],
+)
+def test_spreadsheet_forms_give_the_clean_result(tmp_path, text):
+    assert read(tmp_path, text) == CLEAN
+
+
+def test_a_column_for_each_metric_with_gaps(tmp_path):
+    rows = read(tmp_path, "subject,method,roi,cnr,mean\ns1,gan,caudate,\u22124,n/a\n")
+    assert rows[0] == Row("s1", "gan", "caudate", "cnr", -4)
+    assert rows[1].metric == "mean" and math.isnan(rows[1].value)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,b\n1,2\n", "no header row has a 'subject'"),
+        ("subject,a,b\n", "no measurements"),
+        ("subject,a,A\ns,1,2\n", "two columns"),
+        ("subject,a,b\ns,1,2\nMean,1,2\n", "line 3 is a summary"),
+        ("subject,a,b\ns,1,2\n,1,2\n", "line 3 has no subject"),
+        ("subject,a,b\ns,1,5,2,5\n", "more cells than the header"),
+        ("subject,a,b\ns,31%,2\n", "'31%' on line 2"),
+        ("subject;a;b\ns;1.5;2,5\n", "'2,5' on line 2"),
+        ("subject;a;b\ns;1.234;2\n", "decimals or thousands"),
+        ('subject,a,b\ns,"1,234",2\n', "decimals or thousands"),
+        ("subject,a,b\ns\xe9,1,2\n".encode("cp1252"), "CSV UTF-8"),
+    ],
+)
+def test_unclear_tables_are_refused(tmp_path, text, cause):
+    with pytest.raises(PetganError, match=cause):
+        read(tmp_path, text)
+
+
+def test_the_decimal_mark_can_be_given(tmp_path):
+    assert [read(tmp_path, "subject;a\ns;1.234\n", mark)[0].value for mark in ".,"] == [1.234, 1234]
+
+
+def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path):
+    write_table(tmp_path / "t.csv", [Row("=1+1", "@a", "-b", "+c", -2.5)])
+    with (tmp_path / "t.csv").open(encoding="utf-8") as file:
+        assert list(csv.reader(file))[1] == ["'=1+1", "'@a", "'-b", "'+c", "-2.5"]
+
+
+names = st.text("=+-@'\",;|#<é1x", min_size=1, max_size=5)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.builds(Row, names, names, names, names, st.floats(allow_nan=False)), min_size=1, max_size=4))
+def test_what_is_written_is_read_back(tmp_path_factory, rows):
+    path = tmp_path_factory.getbasetemp() / "round-trip.csv"
+    write_table(path, rows)
+    assert read_table(path) == rows
+
+
+def test_label_names(tmp_path):
+    (tmp_path / "names.csv").write_text("My regions\nName;Label\nhot;1\ncold;7\n", encoding="utf-8")
+    assert read_label_names(tmp_path / "names.csv") == {1: "hot", 7: "cold"}
+    (tmp_path / "names.csv").write_text("label,name\n1,hot\n1,cold\n", encoding="utf-8")
+    with pytest.raises(PetganError, match="line 3"):
+        read_label_names(tmp_path / "names.csv")
