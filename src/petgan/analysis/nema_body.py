@@ -71,17 +71,17 @@ def find_body(image: Image) -> Body:
     """The phantom whose axis runs roughly across the image's slices."""
     coarse = coarsened(image, 5.0)
     smooth = replace(
-        coarse, values=ndimage.gaussian_filter(coarse.values, 4.0 / np.array(coarse.voxel_mm), truncate=2.5)
+        coarse, values=ndimage.gaussian_filter(coarse.values, 5.0 / np.array(coarse.voxel_mm), truncate=2.5)
     )
     mask, level = _mask(smooth)
     wall, on_border = _wall(smooth, mask, level)
     if on_border.mean() > 0.5:
         raise NotThePhantomError("its outline is not in view")
     frame, misfit_mm = _fit(_first_guess(smooth, mask, wall[~on_border]), wall[~on_border])
-    lung_mm = _lung(coarse, frame, np.percentile(frame.to_own(wall)[:, 2], [15, 85]))
+    standard = misfit_mm < 1.5
+    lung_mm = _lung(coarse, frame, np.percentile(frame.to_own(wall)[:, 2], [10, 90]), 12 if standard else 45)
     shift = np.zeros(2) if lung_mm is None else lung_mm
     frame = frame.moved([*shift, 0])
-    standard = misfit_mm < 2.0
     if not standard and lung_mm is None:
         raise NotThePhantomError("it has neither that outline nor a cold lung insert")
     return Body(frame, _outline(frame.to_own(wall), shift), standard, lung_mm is not None)
@@ -151,16 +151,24 @@ def _fit(guess: Frame, wall: Coordinates) -> tuple[Frame, float]:
         return np.concatenate([phantom.depth_mm(*pose(p).to_own(wall).T[:2]) - p[5], p[2:4]])
 
     fit = least_squares(residuals, np.zeros(6), loss="cauchy", f_scale=2.0, xtol=1e-3, ftol=1e-5, max_nfev=30)
-    return pose(fit.x), float(np.median(np.abs(fit.fun)) + max(abs(fit.x[5]) - 5, 0))
+    misfits = _by_sector(pose(fit.x).to_own(wall), fit.fun[:-2], 15)[1]
+    return pose(fit.x), float(np.median(np.abs(misfits)) + max(abs(fit.x[5]) - 5, 0))
 
 
-def _lung(coarse: Image, frame: Frame, span_mm: Coordinates) -> Coordinates | None:
-    """Where the cold insert lies in (u, v), if there is one."""
+def _by_sector(uvw: Coordinates, values: Coordinates, width_deg: int) -> tuple[Coordinates, Coordinates]:
+    """The middle angle of each sector that holds points, and the median of their values."""
+    sectors = (np.degrees(np.arctan2(uvw[:, 1], uvw[:, 0])) % 360 // width_deg).astype(int)
+    found = np.unique(sectors)
+    return (found + 0.5) * width_deg, ndimage.median(values, sectors, found)
+
+
+def _lung(coarse: Image, frame: Frame, span_mm: Coordinates, reach_mm: float) -> Coordinates | None:
+    """Where the cold insert lies in (u, v), if there is one within reach of the frame's origin."""
     axis = np.arange(-80.0, 81, 2)
     grid = np.stack(np.meshgrid(axis, axis, np.linspace(*span_mm, 16), indexing="ij"), axis=-1)
     samples = ndimage.map_coordinates(coarse.values, to_index(coarse, frame.to_lps(grid)).T, order=1, mode="nearest")
     section, uv = np.median(samples, axis=0).T, grid[:, :, 0, :2]
-    near = np.linalg.norm(uv, axis=-1) < 45
+    near = np.linalg.norm(uv, axis=-1) < reach_mm
     centre = uv[near][ndimage.gaussian_filter(section, 6, mode="nearest")[near].argmin()]
     for _ in range(4):
         radius = np.linalg.norm(uv - centre, axis=-1)
@@ -169,15 +177,12 @@ def _lung(coarse: Image, frame: Frame, span_mm: Coordinates) -> Coordinates | No
             return None
         cold = np.clip((around - section) / (around - core) - 0.25, 0, 0.5) * (radius < 32)
         centre = np.tensordot(cold, uv, 2) / cold.sum()
-    return centre
+    return centre if np.linalg.norm(centre) < reach_mm else None
 
 
 def _outline(wall_uvw: Coordinates, shift_mm: Coordinates) -> Coordinates:
     radii = np.full(len(_RAYS), 100.0)
     for _ in range(8):
         radii += phantom.depth_mm(*(_RAYS * radii[:, None] + shift_mm).T)
-    sectors = (np.degrees(np.arctan2(wall_uvw[:, 1], wall_uvw[:, 0])) % 360 // 5).astype(int)
-    found = np.unique(sectors)
-    medians = ndimage.median(np.hypot(wall_uvw[:, 0], wall_uvw[:, 1]), sectors, found)
-    measured = np.interp(np.degrees(_ANGLES), 5 * found + 2.5, medians, period=360)
+    measured = np.interp(np.degrees(_ANGLES), *_by_sector(wall_uvw, np.hypot(*wall_uvw.T[:2]), 5), period=360)
     return _RAYS * np.minimum(radii, measured + _OUTLINE_SLACK_MM)[:, None]

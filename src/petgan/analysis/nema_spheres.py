@@ -19,10 +19,13 @@ from petgan.physics.resampling import coarsened, cropped, resample, to_index, to
 
 MAX_VOXEL_MM = 12.0
 _DIAMETERS = np.array(phantom.SPHERE_DIAMETERS_MM)
-_STEP_MM = 3.0
-_ACROSS = _STEP_MM * np.arange(-32, 32)  # u and v of the search volume
-_CLEAR = 6.0  # signal over noise from which a sphere's own position is better than the pattern's
+_STEP_MM = 3.5
+_ACROSS = _STEP_MM * np.arange(-40, 40)  # u and v of the search volume
+_EVEN_SNR = 8.0  # at which noise moves a fitted centre as far as a bent stem moves a true one
+_LEAD = 1.0  # in score, over any other ring
+_LEAST_NOISE = 0.25  # stands for what the search does not model: walls, stems and an uneven background
 _MAX_SHIFT_MM = 8.0
+_NO_RING = "no ring of six spheres stands clear of the noise"
 _BY_HAND = "If it is that phantom, give the spheres' positions with --centre."
 
 
@@ -39,12 +42,13 @@ class Placement:
 
 @dataclass(frozen=True, eq=False)
 class _Search:
-    """The middle of the phantom, straightened to (w, v, u), and how much each ball stands out at every point."""
+    """The phantom, straightened to (w, v, u), and how much each ball stands out at every point."""
 
     frame: Frame
     w_mm: Coordinates
     excess: list[Array]  # for each diameter: the mean over the ball / background - 1
     snr: list[Array]
+    quietness: float  # how far the image's own noise lies below `_LEAST_NOISE`, which `snr` assumes
     ends_mm: tuple[float | None, float | None]
 
     def sample(self, maps: list[Array], uvw: Coordinates) -> Coordinates:
@@ -72,13 +76,13 @@ def locate(image: Image, centres_lps_mm: Coordinates | None = None) -> Placement
 
 
 def _place(image: Image, body: Body, given: Coordinates | None) -> Placement:
-    search = _search(image, body.frame)
+    search = _search(image, body)
     notes = []
     if given is None:
-        centres, clear = _refine(image, search, _pattern(search))
+        centres, seen = _refine(image, search, _pattern(search))
         notes += [
             f"The {diameter:g} mm sphere does not stand clear of the noise; it is placed from the others."
-            for diameter in _DIAMETERS[~clear]
+            for diameter in _DIAMETERS[~seen]
         ]
     else:
         centres = _checked(image, body, given)
@@ -99,9 +103,9 @@ def _place(image: Image, body: Body, given: Coordinates | None) -> Placement:
 
 def _straightened(image: Image, frame: Frame) -> tuple[Array, Coordinates]:
     """The image on the search grid, NaN where it is out of view, and the w of each plane."""
-    corners = frame.to_lps([(u, v, w) for u in (-100, 100) for v in (-100, 100) for w in (-160, 160)])
+    corners = frame.to_lps([(u, v, w) for u in (-140, 140) for v in (-140, 140) for w in (-160, 160)])
     source = coarsened(cropped(image, corners, 0), _STEP_MM)
-    w_mm = _STEP_MM * np.arange(-53, 54)
+    w_mm = _STEP_MM * np.arange(-45, 46)
     w_mm = w_mm[_in_view(source, frame.to_lps(np.outer(w_mm, (0, 0, 1))))]
     affine = np.eye(4)
     affine[:3, :3], affine[:3, 3] = frame.axes_lps.T * _STEP_MM, frame.to_lps([_ACROSS[0], _ACROSS[0], w_mm[0]])
@@ -113,28 +117,31 @@ def _in_view(image: Image, points_lps: Coordinates) -> np.ndarray:
     return (np.abs(to_index(image, points_lps) + 0.5 - half) <= half).all(axis=-1)
 
 
-def _search(image: Image, frame: Frame) -> _Search:
-    values, w_mm = _straightened(image, frame)
+def _search(image: Image, body: Body) -> _Search:
+    values, w_mm = _straightened(image, body.frame)
     radius = np.hypot(_ACROSS, _ACROSS[:, None])
-    water = (radius > 32) & (radius < 92)
+    degrees = np.degrees(np.arctan2(_ACROSS[:, None], _ACROSS)).astype(int)
+    water = (radius > 30) & (radius < np.linalg.norm(body.outline_mm, axis=1)[degrees] - 12)
     with warnings.catch_warnings(action="ignore"):  # planes that a tilt takes out of view
         # Means of small tiles, because the median of noisy voxels lies below their mean.
-        tiles = np.where(water, values, np.nan).reshape(len(values), 16, 4, 16, 4).mean(axis=(2, 4))
+        tiles = np.where(water & (radius < 100), values, np.nan).reshape(len(values), 20, 4, 20, 4).mean(axis=(2, 4))
         levels = np.nan_to_num(np.nanmedian(tiles, axis=(1, 2)))
         level = float(np.median(levels[np.abs(w_mm) <= 45]))
         if level <= 0:
             raise NotThePhantomError("its background holds no activity")
-        filled, ends_mm = _length(levels > level / 2, w_mm)
+        filled, ends_mm = _length(ndimage.median_filter(levels, 3, mode="nearest") > level / 2, w_mm)
         # Spheres cover much of their own planes, so the level may follow only slow changes along the axis.
-        levels = np.maximum(ndimage.median_filter(levels, 31, mode="mirror"), level / 2)
+        levels = np.maximum(ndimage.median_filter(levels, 27, mode="mirror"), level / 2)
         known = np.isfinite(values) & water & filled[:, None, None]
-        excess = np.where(known, values / levels[:, None, None] - 1, 0).astype(np.float32)
-        means, voxels = _ball_means(excess, np.isfinite(values) & filled[:, None, None])
-        detail = np.where(known, (means[1] - means[3]) * np.sqrt(voxels[1]), np.nan)
-        noise = 1.8 * np.nanmedian(np.abs(detail), axis=(1, 2))  # of one voxel, were the noise white
-        noise = np.fmax(noise, np.nanpercentile(noise, 40))[:, None, None]
-    snr = [mean / np.fmax(noise / np.sqrt(count), 0.01) for mean, count in zip(means, voxels, strict=True)]
-    return _Search(frame, w_mm, means, [np.where(filled[:, None, None], s, 0) for s in snr], ends_mm)
+        means, voxels = _ball_means(np.where(known, values / levels[:, None, None] - 1, 0).astype(np.float32), known)
+        # The noise of one voxel, were it white: from detail between two ball sizes, outside the ring.
+        detail = np.where(known & (radius > 95), (means[1] - means[4]) * np.sqrt(voxels[1]), np.nan)
+        noise = 1.7 * np.nanmedian(np.abs(detail), axis=(1, 2))
+        usual = float(np.fmax(np.nanmedian(noise), 0.01))
+        noise = np.fmax(noise / 1.3, max(usual, _LEAST_NOISE))[:, None, None]  # the scanner's end planes are far noisier than the rest
+    weight = filled[:, None, None] / noise
+    snr = [mean * np.sqrt(count) * weight for mean, count in zip(means, voxels, strict=True)]
+    return _Search(body.frame, w_mm, means, snr, max(_LEAST_NOISE / usual, 1), ends_mm)
 
 
 def _length(active: np.ndarray, w_mm: Coordinates) -> tuple[np.ndarray, tuple[float | None, float | None]]:
@@ -147,8 +154,8 @@ def _length(active: np.ndarray, w_mm: Coordinates) -> tuple[np.ndarray, tuple[fl
 
 
 def _ball_means(excess: Array, seen: np.ndarray) -> tuple[list[Array], list[Array]]:
-    """For each sphere, the mean over a soft-edged ball at every point, and the number of voxels in that mean."""
-    shape = (fft.next_fast_len(len(excess) + 9), *excess.shape[1:])
+    """For each sphere, the mean over a soft-edged ball at every point, and the effective voxels in that mean."""
+    shape = (fft.next_fast_len(len(excess) + 7), *excess.shape[1:])
     w, v, u = np.ix_(*(fft.fftfreq(count, 1 / count).astype(np.float32) * _STEP_MM for count in shape))
     distance = np.sqrt(w**2 + v**2 + u**2)
     spectra = fft.rfftn(np.stack([excess, seen.astype(np.float32)]), shape, axes=(1, 2, 3))
@@ -156,14 +163,18 @@ def _ball_means(excess: Array, seen: np.ndarray) -> tuple[list[Array], list[Arra
     for diameter in phantom.SPHERE_DIAMETERS_MM:
         ball = expit((diameter / 2 - distance) / 1.3)
         total, count = fft.irfftn(spectra * fft.rfftn(ball), shape, axes=(1, 2, 3))[:, : len(excess)]
-        voxels.append(np.maximum(count, 1))
-        means.append(total / voxels[-1])
+        count = np.maximum(count, 1)
+        means.append(total / count)
+        voxels.append(count * (ball.sum() / (ball**2).sum()))
     return means, voxels
 
 
 def _score(snr: Coordinates) -> Coordinates:
-    """Rewards all six spheres at once, so that no single bright object decides."""
-    return np.log1p((snr / 3) ** 2).sum(axis=0)
+    """The first term wants all six spheres, so that no one bright object decides. The second wants their sizes in
+    proportion, among the four that are always hot and among the two that may be cold."""
+    small, large = (d**2 / np.linalg.norm(d**2) for d in (_DIAMETERS[:4], _DIAMETERS[4:]))
+    energy = (small @ snr[:4]) ** 2 + (large @ np.abs(snr[4:])) ** 2
+    return np.log1p((snr / 3) ** 2).sum(axis=0) + 4 * np.log1p(energy / 9)
 
 
 def _pattern(search: _Search) -> Coordinates:
@@ -171,44 +182,47 @@ def _pattern(search: _Search) -> Coordinates:
     rings = np.array([phantom.sphere_centres_mm(turn, mirror) for mirror in (False, True) for turn in range(0, 360, 3)])
     trials = np.empty((6, len(rings), len(search.w_mm), 3))
     trials[..., :2], trials[..., 2] = rings.swapaxes(0, 1)[:, :, None], search.w_mm
-    best = trials.reshape(6, -1, 3)[:, _score(search.sample(search.snr, trials)).argmax()]
+    trials = trials.reshape(6, -1, 3)
+    scores = _score(search.sample(search.snr, trials))
+    best = trials[:, scores.argmax()]
+    rivals = np.linalg.norm(trials[4:] - best[4:, None], axis=-1).max(axis=0) > 30
+    if scores.max() < scores[rivals].max() + _LEAD:
+        raise NotThePhantomError(_NO_RING, _BY_HAND)
     shifts = np.stack(np.meshgrid(*[np.arange(-3.0, 3.1, 0.75)] * 3), axis=-1).reshape(-1, 3)
     shifts = shifts[np.abs(best[0, 2] + shifts[:, 2] - search.w_mm.mean()) <= np.ptp(search.w_mm) / 2 + 1e-6]
     return best + shifts[_score(search.sample(search.snr, best[:, None] + shifts)).argmax()]
 
 
 def _refine(image: Image, search: _Search, pattern: Coordinates) -> tuple[Coordinates, np.ndarray]:
-    """The centres, and which were fitted. Refuses what is not six spheres of the right sizes."""
+    """The centres, and which spheres are seen. Each moves from the pattern as far as its own signal warrants."""
     snr, excess = np.abs(search.sample(search.snr, pattern)), search.sample(search.excess, pattern)
-    if snr[5] < 5 or snr[4] < 3.5 or np.sum(snr[:4] ** 2) < 9 or np.abs(excess[4:]).min() < 0.08:
-        raise NotThePhantomError("no ring of six spheres is seen", _BY_HAND)
-    clear, centres, signals = (snr > _CLEAR) & (np.abs(excess) > 0.1), pattern.copy(), np.zeros(6)
-    for n in np.flatnonzero(clear):
-        centre_lps, diameter, signals[n] = _fit_sphere(image, search.frame.to_lps(pattern[n]), _DIAMETERS[n])
+    if snr[5] < 5 or snr[4] < 3 or np.sum(snr[:4] ** 2) < 6 or np.abs(excess[4:]).min() < 0.08:
+        raise NotThePhantomError(_NO_RING, _BY_HAND)
+    seen = (snr * search.quietness > 4) & (np.abs(excess) > 0.07)
+    centres, sizes, signals = pattern.copy(), _DIAMETERS.copy(), np.zeros(6)
+    for n in np.flatnonzero(seen):
+        centre_lps, sizes[n], signals[n] = _fit_sphere(image, search.frame.to_lps(pattern[n]), _DIAMETERS[n])
         centres[n] = search.frame.to_own(centre_lps)
-        clear[n] = np.linalg.norm(centres[n] - pattern[n]) < _MAX_SHIFT_MM
-        if (
-            (n >= 4 or diameter > _DIAMETERS[n])
-            and snr[n] > 2 * _CLEAR
-            and not (clear[n] and abs(diameter - _DIAMETERS[n]) < 7)
-        ):
-            raise NotThePhantomError(
-                f"what stands in the {_DIAMETERS[n]:g} mm sphere's place has another size", _BY_HAND
-            )
-    rising = signals[clear & (snr > 2 * _CLEAR) & (excess > 0)]
-    if (np.diff(rising) < 0).any():
+    seen &= np.linalg.norm(centres - pattern, axis=1) < _MAX_SHIFT_MM
+    sure = snr > 15
+    if (wrong := sure & (~seen | (np.abs(sizes - _DIAMETERS) > 5 + 80 / snr.clip(1)))).any():
+        diameter = _DIAMETERS[wrong][-1]
+        raise NotThePhantomError(f"the {diameter:g} mm sphere has another size or is out of place", _BY_HAND)
+    if (np.diff(signals[sure & (excess > 0)]) < 0).any():
         raise NotThePhantomError("the spheres do not stand in order of size", _BY_HAND)
-    if clear.sum() >= 3:
-        pattern = _laid_over(pattern, centres, clear)
-    return np.where(clear[:, None], centres, pattern), clear
+    trust = seen * (1 - 1 / (1 + (snr * search.quietness / _EVEN_SNR) ** 2))
+    if seen.sum() >= 3:
+        pattern = _laid_over(pattern, centres, trust)
+    return pattern + trust[:, None] * (centres - pattern), seen
 
 
-def _laid_over(pattern: Coordinates, centres: Coordinates, clear: np.ndarray) -> Coordinates:
+def _laid_over(pattern: Coordinates, centres: Coordinates, weights: Coordinates) -> Coordinates:
     """The pattern, turned in its plane and shifted onto the fitted centres."""
+    share = weights / weights.sum()
     old, new = (points[:, 0] + 1j * points[:, 1] for points in (pattern, centres))
-    old -= old[clear].mean()
-    moved = old * np.exp(1j * np.angle(np.vdot(old[clear], new[clear]))) + new[clear].mean()
-    return np.column_stack([moved.real, moved.imag, np.full(6, centres[clear, 2].mean())])
+    old -= share @ old
+    moved = old * np.exp(1j * np.angle(np.vdot(share * old, new))) + share @ new
+    return np.column_stack([moved.real, moved.imag, np.full(6, share @ centres[:, 2])])
 
 
 def _fit_sphere(image: Image, start_lps: Coordinates, diameter_mm: float) -> tuple[Coordinates, float, float]:
