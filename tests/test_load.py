@@ -26,7 +26,7 @@ from siemens_scan import (
 from petgan.errors import PetganError
 from petgan.image import to_patient
 from petgan.physics.beds import stitch_beds
-from petgan.physics.corrections import QUANTITATIVE, fill_gaps, filled
+from petgan.physics.corrections import QUANTITATIVE, fill, fill_gaps
 from petgan.sinogram import Correction
 from petgan.workflows.load import LoadOptions, load_scan
 
@@ -85,7 +85,7 @@ def test_dead_bins_planes_and_columns_are_interpolated():
     ramp = np.float32(np.indices((5, 8, 6)).sum(0))
     live = np.ones(ramp.shape, bool)
     live[1, 3:5, 2] = live[3] = live[:, :, 4] = False
-    assert filled(ramp * live, live) == pytest.approx(ramp)
+    assert fill(ramp * live, live) == pytest.approx(ramp)
 
 
 @pytest.mark.parametrize("by_view", [False, True])
@@ -94,6 +94,12 @@ def test_swapped_labels_and_big_endian_numbers(tmp_path, by_view):
     noisy = np.random.default_rng(0).normal(EXACT, 20).astype(">f4")
     header = write_sinogram(tmp_path / "a.s", STACK, noisy.swapaxes(0, 1) if by_view else noisy, keys=keys | CORRECTED)
     assert np.array_equal(stack(header).corrected, noisy)
+
+
+@pytest.mark.parametrize("levels", [(1, 2, 3), (20_000, 5, 30_000), (-7, 4, 1)])
+def test_tof_bins_are_summed_without_overflow(tmp_path, levels):
+    blocks = [np.full(EXACT.shape, level, "i2") for level in levels]
+    assert (stack(write_sinogram(tmp_path / "a.s", STACK, blocks, keys=CORRECTED)).values == sum(levels)).all()
 
 
 def test_tof_bins_on_a_fourth_axis(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,17 @@ def check_length(payload: Payload, layout: Layout, dtype: np.dtype, end: int) ->
         raise PetganError(f"{payload.path}: {state}: {payload.size:,} bytes where the header needs {end:,}. {remedy}.")
 
 
+def _sum(blocks: Iterator[np.ndarray]) -> np.ndarray:
+    """Small counts are added as they are stored, which is several times faster, for as long as they cannot overflow."""
+    total, peak = next(blocks), math.inf
+    for index, block in enumerate(blocks):
+        if block.dtype == np.int16 and total.dtype == np.int16:
+            peak = (peak if index else int(total.view(np.uint16).max())) + int(block.view(np.uint16).max())
+        dtype = np.int16 if peak <= np.iinfo(np.int16).max else np.float32
+        total = np.add(total, block, out=total if index and total.dtype == dtype else None, dtype=dtype)
+    return total
+
+
 def margins(layout: Layout, read: Reader) -> Delayeds:
     per_plane, pattern = [], np.zeros(layout.geometry.shape[1:])
     for segment in layout.segments:
@@ -75,15 +87,11 @@ class Blocks:
     def __call__(self, segment: Segment) -> Array:
         planes, views, bins = shape = self.layout.shape(segment)
         start = self.layout.stored(segment).start * views * bins * self.dtype.itemsize
-        total = np.empty(shape, np.float32)
+        blocks = (self.payload.map(self.dtype, offset + start, math.prod(shape)) for offset in self.offsets)
         with np.errstate(over="ignore", invalid="ignore"):
-            for index, offset in enumerate(self.offsets):
-                block = self.payload.map(self.dtype, offset + start, math.prod(shape))
-                block = block.reshape(views, planes, bins).swapaxes(0, 1) if self.by_view else block.reshape(shape)
-                if index:
-                    np.add(total, block, out=total, casting="unsafe")
-                else:
-                    total[...] = block
+            flat = _sum(blocks)
+            total = flat.reshape(views, planes, bins).swapaxes(0, 1) if self.by_view else flat.reshape(shape)
+            total = np.array(total, np.float32, order="C", copy=None if len(self.offsets) > 1 else True)
             if self.scale != 1:
                 total *= self.scale
         if self.dtype.kind == "f" or self.scale != 1:

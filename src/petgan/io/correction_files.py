@@ -26,6 +26,11 @@ class Term:
     layout: Layout
     read: Reader
     blocks: int = 1
+    index: int = 0  # among the file's data sets
+
+    @property
+    def origin(self) -> tuple[Path, int]:
+        return self.path, self.index
 
 
 def _layouts(scan: Source) -> list[Layout]:
@@ -69,7 +74,7 @@ def read_terms(path: Path, scan: Source, overrides: Overrides) -> list[Term]:
     if sources[0].listmode:
         raise PetganError(f"{path}: this is list mode, where a correction sinogram belongs. Check the option.")
     opened = [(source.path, source.read(source.layout)) for source in sources]
-    return [Term(name, counts.layout, counts.prompts, counts.blocks) for name, counts in opened]
+    return [Term(name, counts.layout, counts.prompts, counts.blocks, n) for n, (name, counts) in enumerate(opened)]
 
 
 @dataclass(frozen=True)

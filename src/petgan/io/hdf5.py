@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from datetime import datetime
@@ -45,6 +47,24 @@ def _attributes(geometry: SinogramGeometry, info: ScanInfo) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _deflated(plane: Array) -> bytes:
+    """What HDF5's shuffle and gzip filters would store. Coding only runs is faster, and suits sinograms."""
+    packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    return packer.compress(plane.ravel().view(np.uint8).reshape(-1, 4).T.tobytes()) + packer.flush()
+
+
+def _store(group: Any, name: str, array: Array) -> None:
+    values = np.asarray(array, "<f4").reshape((1,) * (3 - np.ndim(array)) + np.shape(array))
+    if values[0].size == 1:
+        group[name] = values
+        return
+    chunks = (1, *values.shape[1:])
+    dataset = group.create_dataset(name, values.shape, "<f4", chunks=chunks, compression="gzip", shuffle=True)
+    with ThreadPoolExecutor(4) as pool:
+        for index, packed in enumerate(pool.map(_deflated, values)):
+            dataset.id.write_direct_chunk((index, 0, 0), packed)
+
+
 class Writer:
     """Takes one stack at a time, so that a long scan need not fit in memory."""
 
@@ -56,10 +76,7 @@ class Writer:
         group.attrs.update({"frame": frame, "bed": bed, **attributes})
         for name, values in arrays.items():
             if values is not None:
-                values = np.asarray(values, np.float32).reshape((1,) * (3 - np.ndim(values)) + np.shape(values))
-                chunks = (1, *values.shape[1:]) if values[0].size > 1 else None
-                packing = {"compression": "gzip", "compression_opts": 1, "shuffle": True} if chunks else {}
-                group.create_dataset(name, data=values, chunks=chunks, **packing)
+                _store(group, name, values)
         if "sinogram" not in self._file:
             self._file["sinogram"] = group["sinogram"]
 

@@ -96,7 +96,7 @@ def _histogram(
     planes = np.tile(layout.plane_map(target), blocks)[: _PROMPT // size]
     edges = (np.arange(len(planes) + 1) * size).astype(np.uint32)
     timed = min(source.tof_bins * layout.planes, len(planes))
-    prompts, pattern = np.zeros(target.planes * size, np.uint32), np.zeros(size, np.int64)
+    prompts, pattern = np.zeros(target.planes * size, np.float32), np.zeros(size, np.int64)
     delayed_planes, strays = np.zeros(len(planes), np.int64), 0
     for start in range(words.start, words.stop, _CHUNK_WORDS):
         chunk = stream.words(start, min(start + _CHUNK_WORDS, words.stop))
@@ -116,7 +116,7 @@ def _histogram(
     stacked = prompts.reshape(-1, views, bins)
 
     def read(segment: Segment) -> Array:
-        return stacked[target.stored(segment)].astype(np.float32)
+        return stacked[target.stored(segment)]
 
     per_plane = np.bincount(planes, delayed_planes, target.planes).astype(np.float64)
     return Counts(target, read, Delayeds(per_plane, pattern.reshape(views, bins).astype(np.float64)), source.tof_bins)

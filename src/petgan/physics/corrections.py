@@ -45,14 +45,13 @@ def _interpolate(values: Array, dead: NDArray[np.bool_], axis: int) -> NDArray[n
     return stranded
 
 
-def filled(values: Array, live: NDArray[np.bool_]) -> Array:
-    """`values` with dead bins interpolated: between views, where the sinogram is smoothest, else planes, else bins."""
+def fill(values: Array, live: NDArray[np.bool_]) -> Array:
+    """Interpolate dead bins in place: between views, where the sinogram is smoothest, else planes, else bins."""
     if live.all():
         return values
     dead = np.broadcast_to(~live, values.shape)
-    if (dead == dead[:1]).all():  # gaps between blocks are the same in every plane
+    if dead.strides[0] == 0 or (dead == dead[:1]).all():  # gaps between blocks are the same in every plane
         dead = dead[:1]
-    values = values.copy()
     for axis in (1, 0, 2):
         if dead.any():
             dead = _interpolate(values, dead, axis)
@@ -63,7 +62,7 @@ def fill_gaps(sinogram: Sinogram) -> Array:
     """Corrected values with the dead bins interpolated, for methods that cannot leave bins out."""
     if sinogram.multiplier is None:
         return sinogram.corrected
-    return filled(sinogram.corrected, np.asarray(sinogram.multiplier) > 0)
+    return fill(sinogram.corrected, np.asarray(sinogram.multiplier) > 0)
 
 
 def decay_factor(start_s: float, duration_s: float, half_life_s: float) -> float:

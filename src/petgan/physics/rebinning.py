@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,12 @@ def cos_tilt(layout: Layout, segment: Segment) -> float:
     return 1 / math.hypot(1, layout.slope(segment))
 
 
+def _in_batches(work: Callable[[slice], None], planes: int) -> None:
+    """Few planes at a time stay in the cache, and threads share them out."""
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        list(pool.map(work, (slice(first, first + 2) for first in range(0, planes, 2))))
+
+
 @dataclass(frozen=True, eq=False)
 class _Frequencies:
     """The frequencies of a whole turn, the low ones first and then by distance, so that equal shifts are slices."""
@@ -54,19 +61,30 @@ class _Frequencies:
         order = np.argsort(np.where(low, -np.inf, distance_mm), axis=None, kind="stable")
         return cls(geometry, order, int(low.sum()), distance_mm.ravel()[order[low.sum() :]])
 
-    def forward(self, half_turn: Array, opposite: Array) -> Spectrum:
-        from scipy import fft
+    def forward(self, half_turn: Array, opposite: Array, weight: Array, out: Spectrum) -> Spectrum:
+        """The weighted spectra of the planes, in the first rows of `out`."""
 
-        spectrum = fft.rfft2(np.concatenate([half_turn, mirrored(opposite)], 1), workers=_WORKERS)
-        return spectrum.reshape(len(spectrum), -1).take(self.order, axis=1, mode="clip")
+        def transform(planes: slice) -> None:
+            turn = np.concatenate([half_turn[planes], mirrored(opposite[planes])], 1)
+            turn *= weight[planes, :, None]
+            spectrum = np.fft.rfft2(turn, norm="ortho")  # with other norms NumPy works in double precision
+            spectrum.reshape(len(turn), -1).take(self.order, 1, out[: len(half_turn)][planes], "clip")
+
+        _in_batches(transform, len(half_turn))
+        return out[: len(half_turn)]
 
     def inverse(self, spectrum: Spectrum) -> tuple[Array, Array]:
-        from scipy import fft
+        """The first half turn, and the second mirrored onto it."""
+        (_, views, bins), natural = self.geometry.shape, np.argsort(self.order)
+        first, second = np.empty((2, len(spectrum), views, bins), np.float32)
 
-        views, bins = self.geometry.views, self.geometry.bins
-        spectrum = spectrum.take(np.argsort(self.order), axis=1, mode="clip").reshape(len(spectrum), 2 * views, -1)
-        turn = fft.irfft2(spectrum, (2 * views, bins), overwrite_x=True, workers=_WORKERS)
-        return turn[:, :views], mirrored(turn[:, views:])
+        def transform(planes: slice) -> None:
+            ordered = spectrum[planes].take(natural, 1, mode="clip").reshape(-1, 2 * views, bins // 2 + 1)
+            turn = np.fft.irfft2(ordered, (2 * views, bins), norm="ortho")
+            first[planes], second[planes] = turn[:, :views], mirrored(turn[:, views:])
+
+        _in_batches(transform, len(spectrum))
+        return first, second
 
     def shifts(self, slope: float) -> Iterator[tuple[slice, int]]:
         """Runs of frequencies, and the whole planes by which they move."""
@@ -90,14 +108,14 @@ def fourier_rebin(layout: Layout, read: Reader, weigh: Reader) -> Array:
     geometry = layout.geometry
     frequencies = _Frequencies.of(geometry, _LOW_INDEX)
     total = np.zeros((geometry.planes, len(frequencies.order)), np.complex64)
-    weights = np.zeros(total.shape, np.float32)
+    weights, scratch = np.zeros(total.shape, np.float32), np.empty_like(total)
     for segment in (segment for segment in layout.segments if segment.ring_difference >= 0):
         values = read(segment)
-        spectrum = frequencies.forward(values, read(segment.opposite) if segment.ring_difference else values)
+        opposite = read(segment.opposite) if segment.ring_difference else values
         # A pair of segments gives each half turn its own data. Segment 0 gives both the same.
         weight = weigh(segment) + (weigh(segment.opposite) if segment.ring_difference else 0)
         weight = np.broadcast_to(weight.mean((1, 2))[:, None], (segment.planes, 1))
-        spectrum *= weight
+        spectrum = frequencies.forward(values, opposite, weight, scratch)
         slope, at = layout.slope(segment), layout.positions(segment)
         nearly_direct = segment.ring_difference <= 1 or slope * geometry.field_radius_mm <= 2 * geometry.plane_mm
         low, share = slice(frequencies.low), np.float32(1 if nearly_direct else 1e-4)
@@ -112,7 +130,9 @@ def fourier_rebin(layout: Layout, read: Reader, weigh: Reader) -> Array:
                 weights[planes, run] += weight[rows]
     total *= np.divide(1, weights, out=weights, where=weights > 0)
     first, second = frequencies.inverse(total)
-    return (first + second) * np.float32(0.5)
+    first += second
+    first /= 2
+    return first
 
 
 def tilted(layout: Layout, direct: Array) -> Reader:
@@ -120,7 +140,8 @@ def tilted(layout: Layout, direct: Array) -> Reader:
     if not layout.is_3d:
         return lambda segment: direct
     frequencies, count = _Frequencies.of(layout.geometry, 0), layout.geometry.planes
-    spectrum = frequencies.forward(direct, direct)
+    spectrum = np.empty((count, len(frequencies.order)), np.complex64)
+    frequencies.forward(direct, direct, np.ones((count, 1), np.float32), spectrum)
     pair: dict[Segment, Array] = {}
 
     def read(segment: Segment) -> Array:

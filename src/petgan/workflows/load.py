@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +10,9 @@ import numpy as np
 
 from petgan.errors import PetganError
 from petgan.geometry import Array
-from petgan.io.correction_files import Term
 from petgan.physics import corrections
 from petgan.recon.settings import Progress
 from petgan.sinogram import Correction, Sinogram
-from petgan.source import Source
 from petgan.workflows import load_mu_map, load_stack, load_terms
 from petgan.workflows.load_options import LoadOptions, Rebinning
 from petgan.workflows.load_sources import Identity, Sources, identify, open_sources
@@ -73,7 +71,8 @@ class Scan:
         source, options = self._sources.frames[frame][bed_index], self._options
         terms = load_terms.find_terms(source, options, self._sources.place(frame, bed_index))
         layout = load_terms.working_layout(source, terms)
-        by_segment = self._survey is None or self._survey.fore or bool(terms.keys() - {"acf"})
+        fore = self._survey.fore if self._survey else options.rebinning != Rebinning.SSRB or not source.listmode
+        by_segment = fore or bool(terms.keys() - {"acf"})
         counts = load_stack.read_counts(source, layout if by_segment else layout.direct)
         direct = load_stack.direct_prompts(counts)
         delayeds = float(counts.delayeds.per_plane.sum()) if counts.delayeds else None
@@ -83,10 +82,10 @@ class Scan:
         if options.mu_map and bed_index not in self._mu:
             self._mu[bed_index] = load_mu_map.line_integrals(source, options, direct)
         mu, notes = self._mu.get(bed_index, (None, ()))
-        key = (bed_index, layout, _identities(terms, source))
+        key = (bed_index, layout, *(terms[name].origin for name in ("norm", "acf") if name in terms))
         if not self._bed or self._bed[0] != key:
             self._bed = key, Bed(source, layout, terms, self._survey, mu)
-        stack = load_stack.to_stack(source, counts, self._bed[1], load_terms.corrected_by(terms, options), direct)
+        stack = load_stack.to_stack(source, counts, direct, terms, self._bed[1])
         if len(self) == 1 or len(self._sources.frames[frame]) > 1:
             self._bed = None  # no next frame can use it, and it can be large
         return self._in_time(corrections.noted(stack, *notes), source.imported)
@@ -105,12 +104,6 @@ class Scan:
             if asked and kind not in stack.info.corrections:
                 raise PetganError(f"{self.path}: {flag} needs timing or a half-life that it lacks. Add them to it.")
         return corrections.calibrate(stack, options.calibration) if options.calibration else stack
-
-
-def _identities(terms: dict[str, Term], source: Source) -> Sequence[object]:
-    """Equal for frames that can share a `Bed`. Terms in counts belong to one frame."""
-    own = [source] if terms.keys() - {"norm", "acf"} else []
-    return (*((name, term.path) for name, term in terms.items()), *own)
 
 
 def load_scan(path: Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:

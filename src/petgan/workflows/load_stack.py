@@ -25,6 +25,7 @@ from petgan.workflows.load_options import LoadOptions, Rebinning
 
 FORE_COUNTS = 1.0  # the least for FORE: counts per rebinned bin, as the average count finds them
 _CACHED_BINS = 100_000_000
+_ONE = np.ones((1, 1, 1), np.float32)
 
 
 def _direct(layout: Layout, read: Reader) -> Array:
@@ -134,50 +135,58 @@ def survey(source: Source, counts: Counts, direct: Array, options: LoadOptions, 
 
 
 class Bed:
-    """The efficiency of one bed position. Frames share it unless they have their own files."""
+    """The efficiency of one bed position, as a factor for each plane and one for each bin. Frames can share it."""
 
     def __init__(self, source: Source, layout: Layout, terms: dict[str, Term], found: Survey, mu: Array | None) -> None:
-        self.layout, self.terms, self.survey = layout, terms, found
-        self.factors: list[Reader] = []  # the detector's
-        if "norm" in terms:
-            self.factors.append(_cached(layout, load_terms.norm_efficiency(terms["norm"], layout)))
-        elif (gaps := found.gaps) is not None:
-            self.factors.append(lambda segment: gaps[None])
-        if found.pairs or (layout.is_3d and "norm" not in terms):
-            self.factors.append(source.layout.summed(found.pairs or _ones, layout))
+        self.layout, self.survey = layout, found
+        self.norm = _cached(layout, load_terms.norm_efficiency(terms["norm"], layout)) if "norm" in terms else None
+        self.gaps = _ONE if self.norm or found.gaps is None else found.gaps[None]
+        self.pairs = source.layout.summed(found.pairs or _ones, layout) if found.pairs or not self.norm else _ones
         self.logarithms = None if mu is None else rebinning.tilted(layout, mu)
         if "acf" in terms:
             self.logarithms = load_terms.acf_logarithms(terms["acf"], layout)
-        self.efficiency = _cached(layout, self._efficiency)
+        self.per_bin = _cached(layout, self._attenuated) if self.logarithms else self.detector
+
+    def per_plane(self, segment: Segment) -> Array:
+        return self.pairs(segment) / np.float32(rebinning.cos_tilt(self.layout, segment))
 
     def detector(self, segment: Segment) -> Array:
-        return reduce(np.multiply, (factor(segment) for factor in self.factors), _ones(segment))
+        return self.norm(segment) if self.norm else self.gaps
 
-    def _efficiency(self, segment: Segment) -> Array:
-        detected = self.detector(segment) / np.float32(rebinning.cos_tilt(self.layout, segment))
-        return detected * np.exp(-self.logarithms(segment)) if self.logarithms else detected
+    def _attenuated(self, segment: Segment) -> Array:
+        assert self.logarithms
+        return self.detector(segment) * np.exp(-self.logarithms(segment))
 
     @cached_property
-    def direct_efficiency(self) -> Array | None:
-        return _direct(self.layout, self.efficiency) if self.factors or self.logarithms else None
+    def direct_efficiency(self) -> Array:
+        if self.norm or self.logarithms:
+            return _direct(self.layout, lambda segment: self.per_plane(segment) * self.per_bin(segment))
+        return _direct(self.layout, self.per_plane) * self.gaps
+
+    @cached_property
+    def multiplier(self) -> Array | None:
+        even = self.direct_efficiency[0].size == 1 and (self.direct_efficiency == 1).all()
+        return None if even else corrections.reciprocal(self.direct_efficiency)
 
     def live_only(self, read: Reader) -> Reader:
         """A norm can declare a bin dead in one segment alone. Its counts must then stay out of the sum."""
-        if "norm" not in self.terms or not self.layout.is_3d:
+        if not self.norm or not self.layout.is_3d:
             return read
-        return lambda segment: read(segment) * (self.factors[0](segment) > 0)
+        return lambda segment: read(segment) * (self.detector(segment) > 0)
 
 
-def _background(source: Source, counts: Counts, bed: Bed) -> tuple[Reader | None, Array | None, bool]:
+def _background(
+    source: Source, counts: Counts, terms: dict[str, Term], bed: Bed
+) -> tuple[Reader | None, Array | None, bool]:
     """The expected randoms and scatter by segment and in direct planes, and whether the delayed counts are used."""
     layout, parts = counts.layout, []
-    for name, term in bed.terms.items():
+    for name, term in terms.items():
         if name in load_terms.IN_COUNTS:
             parts.append(load_terms.summed_to(term, layout, term.read))
         elif name == "normalised_scatter":
             scatter = load_terms.normalised_scatter(term, layout)
-            parts.append(lambda segment, scatter=scatter: scatter(segment) * bed.detector(segment))
-    covered = Correction.RANDOMS in source.info.corrections or bed.terms.keys() & {"background", "randoms"}
+            parts.append(lambda segment, scatter=scatter: scatter(segment) * bed.detector(segment) * bed.pairs(segment))
+    covered = Correction.RANDOMS in source.info.corrections or terms.keys() & {"background", "randoms"}
     delayeds = None if covered else counts.delayeds
     if delayeds and delayeds.per_plane.any():
         per_plane, pattern = efficiency.smooth_randoms(delayeds, bed.survey.gaps)
@@ -185,7 +194,7 @@ def _background(source: Source, counts: Counts, bed: Bed) -> tuple[Reader | None
         def totals(segment: Segment) -> Array:
             return per_plane[layout.stored(segment)]
 
-        if not parts and "norm" not in bed.terms:
+        if not parts and not bed.norm:
             return lambda segment: totals(segment) * pattern, _direct(layout, totals) * pattern, True
         parts.append(lambda segment: totals(segment) * pattern)
     if not parts:
@@ -199,37 +208,43 @@ def _background(source: Source, counts: Counts, bed: Bed) -> tuple[Reader | None
 
 def _fore(counts: Counts, background: Reader | None, bed: Bed) -> Array:
     def corrected(segment: Segment) -> Array:
-        multiplier = corrections.reciprocal(bed.efficiency(segment))
-        trues = counts.prompts(segment) - background(segment) if background else counts.prompts(segment)
-        return corrections.filled(trues * multiplier, multiplier > 0)
+        prompts, multiplier = counts.prompts(segment), corrections.reciprocal(bed.per_bin(segment))
+        if background or multiplier.size > 1:
+            trues = prompts - background(segment) if background else prompts.copy()
+            trues *= multiplier
+            trues *= corrections.reciprocal(bed.per_plane(segment))
+            return corrections.fill(trues, multiplier > 0)
+        return prompts * corrections.reciprocal(bed.per_plane(segment))
 
-    return rebinning.fourier_rebin(counts.layout, corrected, bed.efficiency)
+    def weights(segment: Segment) -> Array:
+        return bed.per_plane(segment) * bed.per_bin(segment).mean((1, 2), keepdims=True)
+
+    return rebinning.fourier_rebin(counts.layout, corrected, weights)
 
 
 def direct_prompts(counts: Counts) -> Array:
     return _direct(counts.layout, counts.prompts)
 
 
-def to_stack(source: Source, counts: Counts, bed: Bed, done: set[Correction], direct: Array | None = None) -> Sinogram:
-    """`done` names what the bed's files correct. `direct` is `direct_prompts(counts)`, if that is at hand."""
-    by_segment, background, used_delayeds = _background(source, counts, bed)
-    summed = bed.direct_efficiency
+def to_stack(source: Source, counts: Counts, direct: Array, terms: dict[str, Term], bed: Bed) -> Sinogram:
+    """`direct` is `direct_prompts(counts)`."""
+    by_segment, background, used_delayeds = _background(source, counts, terms, bed)
     if bed.survey.fore:
-        assert summed is not None
-        values = _fore(counts, by_segment, bed) * summed
-        values = values if background is None else values + background
-    elif direct is None or "norm" in bed.terms:
+        values = _fore(counts, by_segment, bed)
+        values *= bed.direct_efficiency
+        values += 0 if background is None else background
+    elif bed.norm:
         values = _direct(counts.layout, bed.live_only(counts.prompts))
     else:
         values = direct
-    multiplier = None if summed is None else corrections.reciprocal(summed)
+    multiplier = bed.multiplier
     own_multiplier, own_background = source.terms() if source.terms else (None, None)
     if own_multiplier is not None:
         multiplier = own_multiplier if multiplier is None else multiplier * own_multiplier
     if own_background is not None:
         background = own_background if background is None else background + own_background
-    done = done | source.info.corrections | ({Correction.RANDOMS} if used_delayeds else set())
-    info = replace(source.info, corrections=frozenset(done))
+    done = source.info.corrections | load_terms.corrected_by(terms) | ({Correction.RANDOMS} if used_delayeds else set())
+    info = replace(source.info, corrections=done | ({Correction.ATTENUATION} if bed.logarithms else set()))
     notes = bed.survey.notes + ("Randoms come from the smoothed delayed counts.",) * used_delayeds
     stack = corrections.noted(Sinogram(values, source.layout.geometry, info, multiplier, background), *notes)
     return corrections.scaled(stack, 1 / source.kept) if source.kept < 1 else stack

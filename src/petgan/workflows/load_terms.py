@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -93,12 +94,12 @@ def find_terms(source: Source, options: LoadOptions, place: Place) -> dict[str, 
     named = {name: path for name in ("norm", "acf", *IN_COUNTS) if (path := getattr(options, name))}
     terms = {name: _pick(name, read_terms(path, source, options), place) for name, path in named.items()}
     if options.e7_folder:
-        terms |= _debug_terms(source, options, place, corrected_by(terms, options))
+        terms |= _debug_terms(source, options, place, corrected_by([*terms, *["mu_map"] * bool(options.mu_map)]))
     return terms
 
 
-def corrected_by(terms: dict[str, Term], options: LoadOptions) -> set[Correction]:
-    return {kind for name in [*terms, *["mu_map"] * bool(options.mu_map)] for kind in _CORRECTS[name]}
+def corrected_by(names: Iterable[str]) -> set[Correction]:
+    return {kind for name in names for kind in _CORRECTS[name]}
 
 
 def working_layout(source: Source, terms: dict[str, Term]) -> Layout:
