@@ -1,29 +1,110 @@
-"""`petgan train`."""
+"""`petgan train` and `petgan dataset`."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from petgan.cli.common import console
+from petgan.cli.common import Device, DeviceName, Overwrite, console, progress
+from petgan.errors import PetganError
+
+Images = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Your own pictures or volumes, as a source.")]
+_SHOWN = {"pixel": "pixel loss", "validation_pixel": "validation", "validation_ssim": "SSIM"}
 
 
 def train(
-    recipe: Annotated[Path, typer.Argument(help="A TOML recipe.")],
-    output: Annotated[Path, typer.Option("-o", "--output", help="The run's folder.")],
-    resume: Annotated[bool, typer.Option("--resume", help="Continue from the folder's checkpoint.")] = False,
-    cache: Annotated[Path | None, typer.Option(help="Where simulated data are kept.")] = None,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="RUN", help="The run's folder.")],
+    recipe: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[RECIPE]",
+            help="A TOML file, or compact, fine-tune, paper, paper-narrow, conditional-gan or deeppet. "
+            "With --resume it may be left out.",
+        ),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the run's checkpoint.")] = False,
+    scanner: Annotated[
+        str | None, typer.Option(metavar="HEADER|NAME", help="Simulate only the scanner that wrote this header.")
+    ] = None,
+    psf_fwhm: Annotated[float | None, typer.Option(metavar="MM", help="That scanner's resolution.")] = None,
+    images: Images = None,
+    start_from: Annotated[str | None, typer.Option(metavar="WEIGHTS", help="Weights to begin with.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Scale the stages to about so many steps.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in network.width=16.")
+    ] = None,
+    cache: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where simulated examples are kept. Default: RUN/data.")
+    ] = None,
+    device: Device = DeviceName.AUTO,
+    overwrite: Overwrite = False,
 ) -> None:
-    """Train a generator from a recipe."""
-    from petgan.workflows import train as runs
+    """Train or fine-tune a network from a recipe. Ctrl-C saves a checkpoint and stops."""
+    if recipe is None and not resume:
+        raise PetganError("No recipe was given. Give a TOML file or a name, such as fine-tune; or add --resume.")
+    from dataclasses import replace
+
+    from petgan.workflows import recipes
+    from petgan.workflows.run_folder import read_checkpoint
+    from petgan.workflows.train import train as run_training
+
+    plan = read_checkpoint(output).recipe if recipe is None else recipes.read_recipe(recipe)
+    plan = recipes.with_scanner(recipes.with_settings(plan, settings or ()), scanner, psf_fwhm)
+    plan = replace(plan, images=str(images) if images else plan.images, start_from=start_from or plan.start_from)
+    plan = plan if steps is None else recipes.with_steps(plan, steps)
 
     def report(row: dict[str, float]) -> None:
-        console.print("  ".join(f"{key} {value:g}" for key, value in row.items()))
+        figures = (f"{label} {row[key]:.4g}" for key, label in _SHOWN.items() if key in row)
+        console.print(
+            f"step {row['step']}/{plan.steps}, stage {row['stage']}, {row['wall_s']:.0f} s:", *figures, sep="  "
+        )
 
-    runs.train(runs.read_recipe(recipe), output, resume=resume, cache=cache, report=report)
+    with progress("Training") as advance:
+        run = run_training(
+            plan,
+            output,
+            resume=resume,
+            overwrite=overwrite,
+            cache=cache,
+            device=device.value,
+            report=report,
+            note=console.print,
+            progress=advance,
+        )
+    if os.environ.get("RANK", "0") == "0":
+        console.print("Finished." if run.finished else f"Stopped. Continue with: petgan train -o {output} --resume")
+        console.print(f"Use the weights with: petgan reconstruct INPUT -o OUT --weights {run.weights}")
+    if not run.finished:
+        raise typer.Exit(130)
+
+
+def dataset(
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The set's folder.")],
+    count: Annotated[int, typer.Option(metavar="N", help="How many images.")] = 200,
+    generator: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="fractal, sheets, shapes, inserts (the default four), sources or brain. Repeatable."
+        ),
+    ] = None,
+    images: Images = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same set.")] = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Build a set of training images, and measure its entropy, symmetry, contrast and fractal dimension."""
+    from petgan.workflows.dataset import build_dataset
+
+    with progress("Drawing") as advance:
+        summary = build_dataset(output, count, generator or (), images, seed, overwrite, advance)
+    console.print(f"{'mean (SD)':<10}", *(f"{name:>18}" for name in summary["all"]))
+    for source, measures in summary.items():
+        console.print(f"{source:<10}", *(f"{f'{mean:.2f} ({spread:.2f})':>18}" for mean, spread in measures.values()))
+    console.print(f"Wrote {count} images to {output}. Train on them with: --images {output / 'images'}")
 
 
 def register(app: typer.Typer) -> None:
     app.command()(train)
+    app.command()(dataset)

@@ -62,6 +62,8 @@ def _checked(hint: Any, value: Any, key: str) -> Any:
         return tuple(_checked(arguments[0 if any_length else n], v, f"{key}[{n + 1}]") for n, v in enumerate(value))
     if isinstance(hint, type) and is_dataclass(hint):
         return from_table(hint, value, key)
+    if origin is dict and arguments[1] is not Any and isinstance(value, dict):
+        return {name: _checked(arguments[1], item, f"{key}.{name}") for name, item in value.items()}
     kind = origin or hint
     if kind is float and type(value) is int and abs(value) < 1e300:
         value = float(value)

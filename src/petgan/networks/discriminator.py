@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from petgan.networks.blocks import instance_norm
+
 ReceptiveField = Literal[10, 16, 70]
 
 # The strides of the hidden 4 x 4 layers, and the last layer's kernel. 16 and 70 are pix2pix's.
@@ -19,9 +21,9 @@ class PatchDiscriminator(nn.Module):
         strides, kernel = _LAYOUTS[receptive_field]
         widths = [2, *(width * 2**level for level in range(len(strides)))]
         self.hidden = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(a, b, 4, stride, 1, bias=False), nn.GroupNorm(b, b), nn.LeakyReLU(0.2, True))
+            nn.Sequential(nn.Conv2d(a, b, 4, stride, 1, bias=False), instance_norm(b), nn.LeakyReLU(0.2, True))
             for a, b, stride in zip(widths, widths[1:], strides, strict=False)
-        )  # one group for each channel is instance normalisation
+        )
         self.verdict = nn.Conv2d(widths[-1], 1, kernel, 1, (kernel - 1) // 2)
 
     def forward(self, source: Tensor, image: Tensor) -> tuple[Tensor, list[Tensor]]:

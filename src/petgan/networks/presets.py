@@ -6,11 +6,17 @@ from typing import Any
 
 from petgan.networks.compact import CompactConfig, CompactGenerator
 from petgan.networks.configuration import from_table, require
+from petgan.networks.deeppet import DeepPet, DeepPetConfig
+from petgan.networks.paper import PaperConfig, PaperGenerator
 
-Generator = CompactGenerator
-NetworkConfig = CompactConfig
+Generator = CompactGenerator | PaperGenerator | DeepPet
+NetworkConfig = CompactConfig | PaperConfig | DeepPetConfig
 
-PRESETS: dict[str, tuple[Any, Any]] = {"compact": (CompactConfig, CompactGenerator)}
+PRESETS: dict[str, tuple[Any, Any]] = {
+    "compact": (CompactConfig, CompactGenerator),
+    "paper": (PaperConfig, PaperGenerator),
+    "deeppet": (DeepPetConfig, DeepPet),
+}
 
 
 def network_config(preset: object, table: object) -> NetworkConfig:

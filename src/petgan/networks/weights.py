@@ -60,12 +60,13 @@ def save_weights(
     path: Path, generator: Generator, training: Mapping[str, Any] | None = None, half: bool = False
 ) -> None:
     """`half` stores float16. The caller stages the file."""
-    kind = torch.float16 if half else torch.float32
-    tensors = {key: tensor.to("cpu", kind).contiguous() for key, tensor in generator.state_dict().items()}
+    tensors = {key: tensor.to("cpu", torch.float32).contiguous() for key, tensor in generator.state_dict().items()}
+    if half:
+        tensors |= {key: tensors[key].half() for key, _ in generator.named_parameters()}
     header = {
         "preset": preset_of(generator.config),
         "network": asdict(generator.config),
-        "tensors_sha256": _digest(tensors),
+        "tensors_sha256": tensors_sha256(tensors),
         "training": dict(training or {}),
     }
     write_tensors(path, _KEY, FORMAT_VERSION, header, tensors)
@@ -94,7 +95,7 @@ def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Any], d
         raise PetganError(f"{path}: is damaged, or is not a safetensors file ({error!s:.200}). {_REMEDY}") from None
 
 
-def _digest(tensors: Mapping[str, Tensor]) -> str:
+def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for key in sorted(tensors):
         digest.update(tensors[key].numpy().data)
@@ -111,7 +112,7 @@ def _check_tensors(tensors: Mapping[str, Tensor], generator: Generator, digest: 
             or not tensors[key].sum(dtype=torch.float32).isfinite()
         ):
             raise ValueError(f"tensor {key} holds values that are not finite floating-point numbers")
-    if _digest(tensors) != digest:
+    if tensors_sha256(tensors) != digest:
         raise ValueError("the tensors do not match the checksum that was saved with them")
 
 

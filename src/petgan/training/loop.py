@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from petgan.errors import PetganError
+from petgan.networks.compact import CompactGenerator
 from petgan.networks.discriminator import PatchDiscriminator
+from petgan.networks.paper import PaperGenerator
 from petgan.networks.presets import Generator, build_generator
 from petgan.networks.vgg import VggFeatures
-from petgan.training import losses
+from petgan.training import losses, processes
 from petgan.training.batch import Batch
 from petgan.training.recipe import LossWeights, Recipe, Stage
 
@@ -28,14 +30,12 @@ _MOST_FAILURES = 20  # steps in a row with a gradient that is not finite
 class Trainer:
     """A step depends on the recipe, the step's number, the batch and `state()` alone, so resumption is exact."""
 
-    def __init__(self, recipe: Recipe, device: str = "cpu", start: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
         self.recipe, self.device, self.step, self.failures = recipe, device, 0, 0
-        self.rank = distributed.get_rank() if _several() else 0
+        self.rank = processes.rank()
         self.mixed = recipe.precision == "mixed" and has_bfloat16(device)
         torch.manual_seed(recipe.seed)
         self.generator = build_generator(recipe.config).to(device)
-        if start is not None:
-            self.generator.load_state_dict({key: start[key] for key in self.generator.state_dict()})
         self.average = copy.deepcopy(self.generator).eval().requires_grad_(False)
         self.optimisers = _optimisers(self.generator, recipe)
         self.discriminators: dict[str, tuple[PatchDiscriminator, torch.optim.Optimizer]] = {}
@@ -44,10 +44,21 @@ class Trainer:
     def vgg(self) -> VggFeatures:
         return VggFeatures(self.recipe.vgg, self.recipe.vgg_depth).to(self.device)
 
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        """The weights may have parts that this network lacks, and may lack Module 2, which then starts afresh."""
+        state, fresh = self.generator.state_dict(), not any(key.startswith("module2.") for key in weights)
+        for key, tensor in state.items():
+            if not (fresh and key.startswith("module2.")):
+                if key not in weights or weights[key].shape != tensor.shape:
+                    raise ValueError(f"does not fit the recipe's network, at {key}")
+                state[key] = weights[key]
+        self.generator.load_state_dict(state)
+        self.average.load_state_dict(state)
+
     def advance(self, batch: Batch) -> dict[str, float]:
         """Take one step. Returns the unweighted losses that were in use, and the gradient's norm."""
         _, stage, rate = self.recipe.at(self.step)
-        module = 1 if stage.train == "module1" else self.recipe.config.modules
+        module = 1 if stage.train == "module1" else self.generator.config.modules
         discriminator = self._discriminator(f"discriminator{module}") if stage.losses.need_discriminator else None
         vgg = self.vgg if stage.losses.need_vgg else None
         torch.manual_seed(int(np.random.SeedSequence([self.recipe.seed, self.step, self.rank]).generate_state(1)[0]))
@@ -86,7 +97,7 @@ class Trainer:
     @torch.no_grad()
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The averaged generator's images, with the latent that reconstruction uses."""
-        latent = torch.randn(1, self.recipe.config.latent, generator=torch.Generator().manual_seed(0))
+        latent = torch.randn(1, self.generator.config.latent, generator=torch.Generator().manual_seed(0))
         with self._autocast():
             coarse, refined = self.average(
                 batch.inputs, batch.conditions, latent.to(self.device).expand(len(batch.inputs), -1)
@@ -144,8 +155,10 @@ class Trainer:
         """Module 1's image, and the image that the stage is judged on."""
         for name, part in self.generator.named_children():
             part.requires_grad_(stage.train == "both" or (name == "module2") == (stage.train == "module2"))
-        latent = torch.randn(len(batch.inputs), self.recipe.config.latent, device=self.device)
+        latent = torch.randn(len(batch.inputs), self.generator.config.latent, device=self.device)
         with self._autocast():
+            if stage.train == "module1" and isinstance(self.generator, PaperGenerator):
+                return self.generator(batch.inputs, batch.conditions, None)
             coarse, refined = self.generator(batch.inputs, batch.conditions, latent)
         return coarse.float(), (coarse if stage.train == "module1" else refined).float()
 
@@ -197,10 +210,10 @@ class Trainer:
             )
         self.step += 1
         decay = min(self.recipe.average_decay, self.step / (self.step + 9))  # so that the first weights fade early
-        for average, current in zip(self.average.parameters(), self.generator.parameters(), strict=True):
-            average.lerp_(current, 1 - decay)
-        for average_buffer, buffer in zip(self.average.buffers(), self.generator.buffers(), strict=True):
-            average_buffer.copy_(buffer)
+        averages, currents = ([*net.parameters(), *net.buffers()] for net in (self.average, self.generator))
+        for average, current in zip(averages, currents, strict=True):
+            if average.is_floating_point():
+                average.lerp_(current, 1 - decay)
 
 
 def has_bfloat16(device: str) -> bool:
@@ -210,12 +223,10 @@ def has_bfloat16(device: str) -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-def _several() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
-
-
 def _optimisers(generator: Generator, recipe: Recipe) -> dict[str, torch.optim.Optimizer]:
-    matrices = generator.matrix_parameters() if recipe.optimiser == "muon" else []
+    matrices = (
+        generator.matrix_parameters() if recipe.optimiser == "muon" and isinstance(generator, CompactGenerator) else []
+    )
     taken = {id(matrix) for matrix in matrices}
     rest = [parameter for parameter in generator.parameters() if id(parameter) not in taken]
     optimisers: dict[str, torch.optim.Optimizer] = {
@@ -234,11 +245,7 @@ def _descend(
     """Average the gradient over the processes, clip it and step, unless it is not finite. Returns its norm."""
     moved = [parameter for parameter in parameters if parameter.grad is not None]
     gradients = [parameter.grad for parameter in moved if parameter.grad is not None]
-    if _several():
-        flat = torch.cat([gradient.flatten() for gradient in gradients])
-        distributed.all_reduce(flat)
-        for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
-            gradient.copy_(total.view(gradient.shape)).div_(distributed.get_world_size())
+    processes.average(gradients)
     norm = nn.utils.get_total_norm(gradients, foreach=True)
     if 0 < clip_norm < norm:
         nn.utils.clip_grads_with_norm_(moved, clip_norm, norm, foreach=True)

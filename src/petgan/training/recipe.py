@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from petgan.networks.configuration import from_table, require
+from petgan.networks.configuration import require
 from petgan.networks.discriminator import ReceptiveField
 from petgan.networks.presets import NetworkConfig, network_config
 
@@ -61,6 +61,7 @@ class Recipe:
     data: dict[str, Any] = field(default_factory=dict)
     seed: int = 0  # of the first weights, the latents and the planes drawn; the data have their own
     start_from: str | None = None  # weights: a name or a file
+    images: str | None = None  # a folder of the user's own
     optimiser: Literal["adamw", "muon"] = "adamw"
     betas: tuple[float, float] = (0.9, 0.99)  # AdamW's
     momentum: float = 0.95  # Muon's
@@ -87,6 +88,8 @@ class Recipe:
         require(self, 1, math.inf, "planes_per_step", "log_every", "checkpoint_every")
         require(self, 1, 512, "discriminator_width")
         require(self, 1, 5, "vgg_depth")
+        if self.optimiser == "muon" and self.preset != "compact":
+            raise ValueError('optimiser = "muon" is for the compact preset only')
         if self.config.modules == 1 and any(stage.train == "module2" for stage in self.stage):
             raise ValueError("a stage trains module2, but the network has one module")
 
@@ -106,8 +109,3 @@ class Recipe:
                 return number, stage, first + (last - first) * (step + 0.5) / stage.steps
             step -= stage.steps
         raise IndexError("past the last stage")
-
-
-def parse_recipe(table: dict[str, Any]) -> Recipe:
-    """Raises ValueError, naming the key."""
-    return from_table(Recipe, table)

@@ -40,13 +40,13 @@ class Example:
 
 
 def random_setup(rng: Generator) -> Setup:
-    """Nearly half are like today's clinical scanners, a fifth have 1 mm detail, and the rest span the whole range."""
+    """Nearly half are like today's clinical scanners, a quarter have 1 mm detail, and the rest span the whole range."""
     draw, planes = rng.random(), int(rng.integers(23, 33))
     views = int(log_uniform(rng, 50, 337) if rng.random() < 0.4 else rng.integers(126, 253))
-    if draw < 0.46:
+    if draw < 0.44:
         bin_mm, plane_mm, psf_mm = rng.uniform(1.65, 2.45), rng.uniform(1.65, 2.45), rng.uniform(3.4, 5.2)
         pixel_mm = bin_mm * rng.choice((1, rng.uniform(0.9, 1.1)))
-    elif draw < 0.66:
+    elif draw < 0.69:
         pixel_mm, planes, views = 1 + 0.35 * rng.random() ** 2, int(rng.integers(15, 19)), int(rng.integers(160, 300))
         sharp = rng.random() < 0.7
         bin_mm, plane_mm = pixel_mm * (np.ones(2) if sharp else rng.uniform(1, 2.1, 2))

@@ -1,143 +1,193 @@
-"""A training run and its folder: the checkpoint, the exported weights, the log and the pictures."""
+"""A training run, from its first step or from its checkpoint."""
 
 from __future__ import annotations
 
-import csv
 import signal
 import threading
 import time
-import tomllib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
+from petgan.device import choose_device
 from petgan.errors import PetganError
-from petgan.io.atomic import output_file
-from petgan.networks.configuration import from_table
-from petgan.networks.sources import RUN_WEIGHTS
-from petgan.networks.weights import load_weights, read_tensors, save_weights, write_tensors
+from petgan.io.atomic import check_folder, contents
+from petgan.networks.sources import RUN_WEIGHTS, locate
+from petgan.networks.weights import load_weights
+from petgan.recon.settings import Progress
+from petgan.training import processes
 from petgan.training.batch import Data
 from petgan.training.loop import Trainer
-from petgan.training.recipe import LOSSES, Recipe, parse_recipe
+from petgan.training.recipe import Recipe
+from petgan.workflows import run_folder
+from petgan.workflows.recipes import as_table, open_data, read_recipe
+from petgan.workflows.run_folder import CHECKPOINT, CLOCKS, DATA, LOG, Checkpoint, Row
 
-CHECKPOINT, LOG = "checkpoint.safetensors", "log.csv"
-_CHECKPOINT_FORMAT = "petgan checkpoint", 1
-_COLUMNS = (
-    *(
-        "step",
-        "stage",
-        "cpu_s",
-        "data_cpu_s",
-        "wall_s",
-        "learning_rate",
-        "gradient",
-        *LOSSES,
-        "coarse",
-        "discriminator",
-    ),
-    *("validation_coarse", "validation_pixel", "validation_ssim"),
-)
-Row = dict[str, float]
+_PICTURES_EVERY_S, _SAMPLES = 300, 4
 
 
-def read_recipe(path: Path) -> Recipe:
-    try:
-        return parse_recipe(tomllib.loads(path.read_text("utf-8-sig")))
-    except ValueError as error:
-        raise PetganError(f"{path}: {error}. Correct the recipe.") from None
-
-
-def open_data(recipe: Recipe, cache: Path) -> Data:
-    from petgan.training.compact_data import CompactData, CompactDataConfig
-
-    return CompactData(from_table(CompactDataConfig, recipe.data, "data"), cache)
+@dataclass(frozen=True)
+class Run:
+    weights: Path
+    finished: bool  # False if it was asked to stop
+    log: list[Row]
 
 
 def train(
-    recipe: Recipe,
-    folder: Path,
+    recipe: Recipe | str | Path,
+    folder: str | Path,
     *,
     resume: bool = False,
+    overwrite: bool = False,
     cache: Path | None = None,
-    device: str = "cpu",
-    report: Callable[[Row], None] = lambda row: None,
+    device: str = "auto",
     data: Data | None = None,
-) -> None:
-    data = data or open_data(recipe, cache or folder / "data")
-    clock: Row = {"cpu_s": 0.0, "data_cpu_s": 0.0, "wall_s": 0.0}
-    rows: list[Row] = []
-    if (folder / CHECKPOINT).exists():
-        if not resume:
-            raise PetganError(f"{folder}: holds a run. Add --resume, or give another folder with -o.")
-        header, state = read_tensors(folder / CHECKPOINT, *_CHECKPOINT_FORMAT)
-        trainer = Trainer(recipe, device)
-        trainer.restore(header["step"], state)
-        rows = header["log"]
-        clock = {key: rows[-1][key] for key in clock}
-    else:
-        start = load_weights(recipe.start_from).generator.state_dict() if recipe.start_from else None
-        trainer = Trainer(recipe, device, start)
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_log(folder, rows, "w")
-    cpu, wall, data_cpu = time.process_time() - clock["cpu_s"], time.monotonic() - clock["wall_s"], clock["data_cpu_s"]
-    recent: dict[str, list[float]] = defaultdict(list)
+    report: Callable[[Row], None] = lambda row: None,
+    note: Callable[[str], None] = lambda text: None,
+    progress: Progress = lambda fraction: None,
+) -> Run:
+    """Train into `folder`. `resume` continues from its checkpoint, or starts if there is none yet.
+
+    `cache` keeps the simulated examples, and `data` takes their place. `report` gets each line of the log.
+    """
+    recipe, folder = recipe if isinstance(recipe, Recipe) else read_recipe(recipe), Path(folder)
+    with processes.joined(choose_device(device)) as device:
+        trainer, log = _prepare(recipe, folder, resume, overwrite, device, note)
+        if processes.highest(trainer.step, device) != -processes.highest(-trainer.step, device):
+            raise PetganError(f"{folder}: the machines do not see the same checkpoint. Use a folder that all share.")
+        recipe, leader = trainer.recipe, trainer.rank == 0
+        cache = cache or folder / DATA
+        data = data or open_data(recipe, cache if leader else cache / f"process-{trainer.rank}")
+        if leader:
+            folder.mkdir(parents=True, exist_ok=True)
+            run_folder.write_log(folder, log, append=False)
+        drawn_s = -float("inf")
+        for row, saving, last in _steps(trainer, data, log[-1] if log else dict.fromkeys(CLOCKS, 0.0), progress):
+            log.append(row)
+            if not leader:
+                continue
+            run_folder.write_log(folder, log if saving else [row], append=not saving)
+            if saving:
+                run_folder.write_checkpoint(folder, trainer, log, processes.count())
+                if last or row["wall_s"] - drawn_s > _PICTURES_EVERY_S:
+                    run_folder.write_pictures(folder, trainer, log, data.validation()[:_SAMPLES])
+                    drawn_s = row["wall_s"]
+            report(row)
+    return Run(folder / RUN_WEIGHTS, trainer.step >= recipe.steps, log)
+
+
+def _steps(trainer: Trainer, data: Data, spent: Row, progress: Progress) -> Iterator[tuple[Row, bool, bool]]:
+    """Train, and yield each line of the log, whether a checkpoint is due, and whether it is the last."""
+    recipe, recent, last = trainer.recipe, defaultdict(list), trainer.step >= trainer.recipe.steps
+    cpu_s, data_s, wall_s = (
+        time.process_time() - spent["cpu_s"],
+        spent["data_cpu_s"],
+        time.monotonic() - spent["wall_s"],
+    )
     with _stop_request() as stop:
-        while trainer.step < recipe.steps:
+        while not last:
             number, _, rate = recipe.at(trainer.step)
-            before = time.process_time()
+            before_s = time.process_time()
             batch = data.batch(trainer.step, trainer.rank)
-            data_cpu += time.process_time() - before
+            data_s += time.process_time() - before_s
             for name, value in trainer.advance(batch).items():
                 recent[name].append(value)
-            stopping = stop.is_set() or trainer.step == recipe.steps
-            saving = stopping or trainer.step % recipe.checkpoint_every == 0
-            if saving or trainer.step % recipe.log_every == 0:
-                row: Row = {"step": trainer.step, "stage": number, "learning_rate": rate}
-                row |= {name: fmean(values) for name, values in recent.items()}
+            progress(trainer.step / recipe.steps)
+            last = bool(processes.highest(int(stop.is_set()), trainer.device)) or trainer.step == recipe.steps
+            saving = last or trainer.step % recipe.checkpoint_every == 0
+            if saving or trainer.step % recipe.log_every == 0 or recipe.at(trainer.step)[0] != number:
+                row = {"learning_rate": rate} | {name: fmean(values) for name, values in recent.items()}
                 recent.clear()
-                if saving:
-                    row |= {f"validation_{k}": v for k, v in trainer.validate(data.validation()).items()}
-                row |= {"cpu_s": time.process_time() - cpu, "data_cpu_s": data_cpu, "wall_s": time.monotonic() - wall}
-                rows.append(
-                    {key: value if isinstance(value, int) else float(f"{value:.6g}") for key, value in row.items()}
-                )
-                _write_log(folder, rows[-1:], "a")
-                if saving:
-                    _save(folder, trainer, rows)
-                report(rows[-1])
-            if stopping:
-                break
+                if saving and trainer.rank == 0:
+                    row |= {f"validation_{name}": v for name, v in trainer.validate(data.validation()).items()}
+                row |= {"cpu_s": time.process_time() - cpu_s, "data_cpu_s": data_s, "wall_s": time.monotonic() - wall_s}
+                rounded = {name: float(f"{value:.6g}") for name, value in row.items()}
+                yield {"step": trainer.step, "stage": number} | rounded, saving, last
 
 
-def _save(folder: Path, trainer: Trainer, rows: list[Row]) -> None:
-    facts: dict[str, Any] = {"step": trainer.step, "recipe": asdict(trainer.recipe)}
-    with output_file(folder / RUN_WEIGHTS, True) as path:
-        save_weights(path, trainer.average, facts | rows[-1], trainer.recipe.storage == "float16")
-    with output_file(folder / CHECKPOINT, True) as path:
-        write_tensors(path, *_CHECKPOINT_FORMAT, facts | {"log": rows}, trainer.state())
+def _prepare(
+    recipe: Recipe, folder: Path, resume: bool, overwrite: bool, device: str, note: Callable[[str], None]
+) -> tuple[Trainer, list[Row]]:
+    """Everything that can be refused is refused here, before the first step."""
+    if resume and overwrite:
+        raise PetganError("--resume continues a run and --overwrite replaces it. Give one of them.")
+    if recipe.images is not None:
+        recipe = replace(recipe, images=str(Path(recipe.images).resolve()))
+    if resume and (folder / CHECKPOINT).exists():
+        checkpoint = run_folder.read_checkpoint(folder)
+        trainer, log = _resumed(recipe, checkpoint, folder, device, note), checkpoint.log
+    else:
+        if (folder / CHECKPOINT).exists() and not overwrite:
+            raise PetganError(f"{folder}: holds a run. Add --resume to continue it, or give another folder with -o.")
+        killed_early = resume and folder.is_dir() and {path.name for path in contents(folder)} <= {LOG, DATA}
+        check_folder(folder, overwrite or killed_early)
+        trainer, log = _started(recipe, folder, device), []
+    if trainer.step < recipe.steps and any(s.losses.need_vgg for s in recipe.stage[recipe.at(trainer.step)[0] - 1 :]):
+        _ = trainer.vgg
+    return trainer, log
 
 
-def _write_log(folder: Path, rows: list[Row], mode: str) -> None:
-    with (folder / LOG).open(mode, encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, _COLUMNS)
-        if mode == "w":
-            writer.writeheader()
-        writer.writerows(rows)
+def _started(recipe: Recipe, folder: Path, device: str) -> Trainer:
+    if recipe.start_from is None:
+        return Trainer(replace(recipe, network=asdict(recipe.config)), device)
+    if locate(recipe.start_from).path.resolve() == (folder / RUN_WEIGHTS).resolve():
+        raise PetganError(f"{recipe.start_from}: the run would replace the weights it starts from. Give another -o.")
+    model = load_weights(recipe.start_from)
+    if model.preset != recipe.preset:
+        raise PetganError(f"{recipe.start_from}: holds {model.preset} weights. Use a recipe of that preset.")
+    trainer = Trainer(replace(recipe, network=asdict(model.config) | recipe.network), device)
+    try:
+        trainer.start_from(model.generator.state_dict())
+    except ValueError as error:
+        raise PetganError(f"{recipe.start_from}: {error}. Leave the sizes out of the recipe's [network].") from None
+    return trainer
+
+
+def _resumed(recipe: Recipe, checkpoint: Checkpoint, folder: Path, device: str, note: Callable[[str], None]) -> Trainer:
+    """The scanner, the images and the network carry over from the first command, which may have given them."""
+    earlier = checkpoint.recipe
+    if recipe.preset == earlier.preset:
+        scanner = {key: earlier.data[key] for key in ("geometry", "psf_fwhm_mm") if key in earlier.data}
+        network, images = earlier.network | recipe.network, recipe.images or earlier.images
+        recipe = replace(
+            recipe, network=network, data=scanner | recipe.data, images=images, start_from=earlier.start_from
+        )
+    fixed = ["preset", "config", "optimiser"]
+    if any(key.startswith("discriminator") for key in checkpoint.state):
+        fixed += ["receptive_field", "discriminator_width"]
+    for name in fixed:
+        if getattr(recipe, name) != getattr(earlier, name):
+            raise PetganError(
+                f"{folder}: this run's {name.replace('config', 'network')} is {getattr(earlier, name)}, and cannot "
+                f"change. Put it back, or begin another run with --start-from {folder}."
+            )
+    trainer = Trainer(recipe, device)
+    try:
+        trainer.restore(checkpoint.step, checkpoint.state)
+    except (RuntimeError, ValueError):
+        raise PetganError(f"{folder / CHECKPOINT}: does not fit this petgan's network. Start a new run.") from None
+    if trainer.rank == 0:
+        before = as_table(earlier)
+        changed = ", ".join(key for key, value in as_table(recipe).items() if value != before[key])
+        note(f"Resuming at step {trainer.step}." + (f" Changed since the checkpoint: {changed}." if changed else ""))
+    return trainer
 
 
 @contextmanager
 def _stop_request() -> Iterator[threading.Event]:
-    """Ctrl-C or `kill` asks for a checkpoint at the end of the step. A second one stops at once."""
-    asked = threading.Event()
+    """Ctrl-C or `kill` asks for a checkpoint at the end of the step. A second one, a moment later, stops at once."""
+    asked, first_s = threading.Event(), 0.0
 
     def ask(*_: object) -> None:
-        if asked.is_set():
+        nonlocal first_s
+        if not asked.is_set():
+            asked.set()
+            first_s = time.monotonic()
+        elif time.monotonic() - first_s > 1:  # torchrun passes on a signal that its processes may already have had
             raise KeyboardInterrupt
-        asked.set()
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, ask) for number in numbers}

@@ -1,0 +1,147 @@
+"""Pairs of a reorganised sinogram and a 256 x 256 image, for the direct networks. They are simulated once."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.random import Generator
+
+from petgan.geometry import Array, SinogramGeometry, centres_mm
+from petgan.io.atomic import output_file
+from petgan.networks.configuration import require
+from petgan.physics.blur import blur
+from petgan.physics.reorganisation import SIZE
+from petgan.recon.paper import network_input
+from petgan.simulation.acquisition import Protocol, acquire
+from petgan.training.batch import Batch
+from petgan.training.phantoms import GENERATORS, brain, log_uniform
+from petgan.training.scans import PhantomSource
+
+CACHE_VERSION = 1
+_OBJECTS, _BRAINS, _BATCHES, _VALIDATION = 0, 1, 2, 10
+_GROUP = 32  # pairs that share a scanner, a field and a count level, and so one projector
+_PLANES, _PLANE_MM = 4, 7.0  # cut from each object
+
+
+def non_clinical_mix() -> dict[str, float]:
+    return {"fractal": 0.3, "sheets": 0.25, "shapes": 0.3, "inserts": 0.15}
+
+
+@dataclass(frozen=True)
+class PlaneDataConfig:
+    seed: int = 0
+    mix: dict[str, float] = field(default_factory=non_clinical_mix)  # the share of each generator
+    brain_share: float = 0.5  # of atlas brains, in every stage that trains Module 2
+    examples: int = 13_000  # pairs from the mix; there are as many of brains
+    batch: int = 4
+    trues_per_plane: tuple[float, float] = (1e5, 1e7)
+    noise_free_share: float = 0.2
+    validation_examples: int = 64
+    geometry: SinogramGeometry | None = None
+    psf_fwhm_mm: float = 0.0
+    extra: PhantomSource | None = None  # a user's own objects
+    extra_share: float = 0.3
+
+    def __post_init__(self) -> None:
+        if self.mix.keys() - GENERATORS.keys() or min(self.mix.values(), default=0) < 0 or not any(self.mix.values()):
+            raise ValueError(f"mix must give positive shares to some of: {', '.join(GENERATORS)}")
+        require(self, 0, 1, "brain_share", "noise_free_share", "extra_share")
+        require(self, 1, 1e9, "examples", "batch", "validation_examples", "trues_per_plane")
+        require(self, 0, math.inf, "seed", "psf_fwhm_mm")
+
+
+def choose(mix: Mapping[str, float], rng: Generator) -> str:
+    shares = np.array(list(mix.values()))
+    return str(rng.choice(list(mix), p=shares / shares.sum()))
+
+
+def cut_planes(source: PhantomSource, half_width_mm: float, rng: Generator) -> Array:
+    """A few planes of one object, (n, 256, 256), from 0 to 1 and within the circle that every view covers."""
+    pixel_mm, axis = 2 * half_width_mm / SIZE, centres_mm(SIZE, 2 / SIZE)
+    # A head keeps its true size, and is cropped in a small field. Other objects fill a random part of the field.
+    margins = [0, 0] if source is brain else rng.integers(SIZE // 32, SIZE // 8, 2).tolist()
+    axes = [centres_mm(_PLANES, _PLANE_MM), *(centres_mm(SIZE - 2 * margin, pixel_mm) for margin in margins)]
+    planes = np.pad(source(axes, rng).activity, [(0, 0), *((margin, margin) for margin in margins)])
+    planes = np.maximum(planes, 0) * (np.hypot(axis, axis[:, None]) < 0.97)
+    peaks = planes.max((1, 2))
+    return np.asarray(planes[peaks > 0] / peaks[peaks > 0, None, None], np.float32)
+
+
+class PlaneData:
+    """`trains_module2` tells from the step whether brains join the non-clinical images, as in the paper."""
+
+    def __init__(self, config: PlaneDataConfig, cache_folder: Path, trains_module2: Callable[[int], bool]) -> None:
+        self._config, self._trains_module2 = config, trains_module2
+        simulated = ("seed", "mix", "trues_per_plane", "noise_free_share", "geometry", "psf_fwhm_mm")
+        identity = CACHE_VERSION, [getattr(config, name) for name in simulated], config.extra and config.extra_share
+        self._folder = cache_folder / f"planes-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+
+    def batch(self, step: int, rank: int = 0) -> Batch:
+        config, pairs = self._config, []
+        rng = np.random.default_rng((config.seed, _BATCHES, step, rank))
+        for _ in range(config.batch):
+            part = _BRAINS if rng.random() < config.brain_share and self._trains_module2(step) else _OBJECTS
+            group, index = divmod(int(rng.integers(config.examples)), _GROUP)
+            sinogram, image = self._group(part, group)[index]
+            pairs.append(mirror(sinogram, image, *(rng.random(3) < 0.5)))
+        return _collate(np.array(pairs, np.float32))
+
+    def validation(self) -> list[Batch]:
+        """Pairs that training never sees: from the mix and of brains, in turn."""
+        pairs = [
+            self._group(_VALIDATION + number % 2, number // 2 // _GROUP)[number // 2 % _GROUP]
+            for number in range(self._config.validation_examples)
+        ]
+        return [_collate(np.array([pair], np.float32)) for pair in pairs]
+
+    def _group(self, part: int, number: int) -> Array:
+        path = self._folder / f"{part}-{number:06}.npy"
+        if not path.exists():
+            rng = np.random.default_rng((self._config.seed, part, number))
+            with output_file(path, overwrite=True) as staged:
+                np.save(staged, self._simulate(part % _VALIDATION == _BRAINS, rng).astype(np.float16))
+        return np.load(path, mmap_mode="r")
+
+    def _simulate(self, brains: bool, rng: Generator) -> Array:
+        config, half_width_mm = self._config, rng.uniform(100, 140) if rng.random() < 0.9 else rng.uniform(70, 100)
+        pixel_mm, planes = 2 * half_width_mm / SIZE, []
+        while len(planes) < _GROUP:
+            source = brain if brains else GENERATORS[choose(config.mix, rng)]
+            if config.extra is not None and not brains and rng.random() < config.extra_share:
+                source = config.extra
+            planes += list(cut_planes(source, half_width_mm, rng))
+        images = np.stack(planes)[rng.permutation(len(planes))[:_GROUP]]
+        bin_mm = pixel_mm * rng.uniform(1, 2.2)
+        geometry = config.geometry or SinogramGeometry(1, int(rng.integers(128, 200)), int(290 / bin_mm), 1, bin_mm)
+        geometry = replace(geometry, planes=_GROUP, first_view_rad=0.0)
+        trues = (
+            None
+            if rng.random() < config.noise_free_share
+            else _GROUP * log_uniform(rng, *sorted(config.trues_per_plane))
+        )
+        blurred = blur(images, config.psf_fwhm_mm, (math.inf, pixel_mm, pixel_mm))
+        lines = acquire(blurred, pixel_mm, Protocol(geometry, trues=trues), rng).sinogram.corrected
+        return np.stack([network_input(lines, geometry, half_width_mm), 2 * images - 1], 1)
+
+
+def mirror(sinogram: Array, image: Array, across: bool, down: bool, diagonal: bool) -> tuple[Array, Array]:
+    """Mirroring an image only reorders the angles of its whole-turn sinogram."""
+    for wanted, angle, flip in (
+        (across, SIZE // 2, np.fliplr),
+        (down, 0, np.flipud),
+        (diagonal, SIZE // 4, np.transpose),
+    ):
+        if wanted:
+            sinogram, image = sinogram[(angle - np.arange(SIZE)) % SIZE], flip(image)
+    return sinogram, image
+
+
+def _collate(pairs: Array) -> Batch:
+    inputs, target = torch.from_numpy(pairs)[:, :, None].split(1, 1)
+    return Batch(inputs, torch.empty(len(pairs), 0), target, torch.ones_like(target))
