@@ -24,7 +24,7 @@ _PATCHES = ((16, 56, 0.58), (22, 48, 0.2), (16, 88, 0.1), (8, 64, 0.12))
 
 
 def _default_mix() -> dict[str, float]:
-    return {"brain": 0.66, "inserts": 0.15, "shapes": 0.09, "fractal": 0.04, "sheets": 0.03, "sources": 0.03}
+    return {"brain": 0.65, "inserts": 0.16, "shapes": 0.08, "fractal": 0.03, "sheets": 0.02, "sources": 0.06}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,9 @@ def _patch(volumes: Array, planes: int, side: int, rng: Generator) -> Array:
     """A flipped and turned patch around a random active voxel."""
     shape, size = np.array(volumes.shape[1:]), np.array([planes, side, side])
     tries = rng.integers(shape, size=(30, 3))
-    centre = tries[np.argmax(volumes[-1][tuple(tries.T)] > 0.1)]
+    active = volumes[-1][tuple(tries.T)] > 0.1
+    candidates = tries[active] if active.any() else np.argwhere(volumes[-1] >= min(volumes[-1].max(), 0.1))
+    centre = rng.choice(candidates)
     z, y, x = np.clip(centre - size // 2, 0, np.maximum(shape - size, 0))
     patch = torch.from_numpy(np.array(volumes[:, z : z + planes, y : y + side, x : x + side])).float()
     patch = torch.nn.functional.pad(patch, (0, side - patch.shape[3], 0, side - patch.shape[2]))

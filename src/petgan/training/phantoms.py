@@ -78,7 +78,7 @@ def inserts(axes: Axes, rng: Generator) -> Phantom:
         value = strongest * rng.uniform(0.5, 1) if kind == "hot" or (kind == "rod" and rng.random() < 0.3) else 0
         activity[box].masked_fill_(distance < 1, 0 if rng.random() < 0.5 else value)
         activity[box].masked_fill_(distance < 1 - 1 / radius_mm, value)
-    return Phantom((activity * body).numpy(), body.float().numpy())
+    return Phantom(_sometimes_blurred(activity * body, axes, rng, 0.14), body.float().numpy())
 
 
 def shapes(axes: Axes, rng: Generator) -> Phantom:
@@ -181,4 +181,9 @@ def _voxel_mm(axes: Axes) -> list[float]:
 
 
 def _sometimes_blurred(activity: Tensor, axes: Axes, rng: Generator, chance: float) -> Array:
-    return blur(activity.numpy(), rng.uniform(2, 13) if rng.random() < chance else 0, _voxel_mm(axes))
+    """Soft edges, often with a fine grain: real uptake has both, and so have images that users project again."""
+    if rng.random() >= chance:
+        return activity.numpy()
+    soft = blur(activity.numpy(), rng.uniform(2, 12), _voxel_mm(axes))
+    grain = random_field(axes, log_uniform(rng, 1.6, 4), rng).numpy() * max(rng.uniform(-0.12, 0.25), 0)
+    return np.maximum(soft + grain * np.sqrt(soft), 0)

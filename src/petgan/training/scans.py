@@ -20,7 +20,7 @@ from petgan.recon.methods import lattice_for
 from petgan.simulation.acquisition import WATER_PER_MM, Acquisition, Protocol, acquire
 from petgan.simulation.fields import Axes
 from petgan.sinogram import Sinogram
-from petgan.training.phantoms import Phantom, brain, log_uniform
+from petgan.training.phantoms import Phantom, brain, inserts, log_uniform
 
 PhantomSource = Callable[[Axes, Generator], Phantom]
 
@@ -73,8 +73,9 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
     axes = [centres_mm(geometry.planes * slices, geometry.plane_mm / slices)]
     axes += [centres_mm(count * fine, pixel_mm / fine) for count in (rows, columns)]
     phantom = source(axes, rng)
-    # Users state the resolution only roughly.
-    error_mm = rng.uniform(-1.2, 1.2) if rng.random() < 0.25 else rng.normal(0, 0.15)
+    # Users state the resolution only roughly, which makes sharp edges ring unless the generator has learnt to expect it.
+    misstated = rng.random() < (0.6 if source is inserts else 0.2)
+    error_mm = rng.choice((-1.3, 1.3)) * math.sqrt(rng.random()) if misstated else rng.normal(0, 0.15)
     true_psf_mm = max(setup.psf_fwhm_mm + error_mm, 0)
     attenuated = rng.random() < (0.85 if setup.psf_fwhm_mm else 0.4)
     protocol = Protocol(

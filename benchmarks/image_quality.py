@@ -1,0 +1,161 @@
+"""The GAN's error beside OSEM's, on simulated scans of objects that it was never trained on.
+
+    python benchmarks/image_quality.py dose --brainweb LABELS.nii.gz...
+    python benchmarks/image_quality.py paper --brainweb LABELS.nii.gz...
+    python benchmarks/image_quality.py unseen --images IMAGE...
+    python benchmarks/image_quality.py ringing
+
+The error is the RMS difference from the truth over the truth's RMS. The GAN gets only the corrected sinogram.
+Tuned rivals get the raw counts with their exact corrections, and their best iteration count and Gaussian filter.
+"""
+
+import argparse
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from harness import heading, row
+
+from petgan.analysis.tuning import tune
+from petgan.geometry import Grid, SinogramGeometry, centres_mm
+from petgan.image import Image
+from petgan.io.images import read_image
+from petgan.networks.weights import load_weights
+from petgan.physics.resampling import resample
+from petgan.recon.methods import reconstruct
+from petgan.recon.settings import Method, Settings
+from petgan.simulation.acquisition import Protocol, acquire
+from petgan.simulation.subjects import water_map
+
+# By BrainWeb label: air, fluid, grey, white, fat, muscle, skin, skull, vessels, around fat, dura, marrow.
+BRAINWEB_UPTAKE = np.float32([0, 0, 4, 1, 0.2, 0.5, 0.5, 0.1, 0.6, 0.2, 0.2, 0.2])
+
+
+@dataclass(frozen=True)
+class Bench:
+    """A scanner and its grid. Objects have voxels of half the size."""
+
+    geometry: SinogramGeometry
+    grid: Grid
+    psf_fwhm_mm: float
+    attenuated: bool
+
+    @property
+    def fine_mm(self):
+        return np.array([self.geometry.plane_mm, self.grid.pixel_mm, self.grid.pixel_mm]) / 2
+
+    @property
+    def fine_shape(self):
+        return 2 * self.geometry.planes, 2 * self.grid.matrix, 2 * self.grid.matrix
+
+    def place(self, image):
+        """The slab around the image's centre of activity."""
+        profiles = (image.values.sum(others) for others in ((0, 1), (0, 2), (1, 2)))
+        centre = image.affine_lps @ [*(np.average(np.arange(len(p)), weights=p) for p in profiles), 1]
+        affine = np.diag([*self.fine_mm[::-1], 1])
+        affine[:3, 3] = centre[:3] - (self.fine_mm * (np.array(self.fine_shape) - 1) / 2)[::-1]
+        return resample(image, self.fine_shape, affine).values.clip(0)
+
+    def distance_mm(self, centre_mm, axes=(0, 1, 2)):
+        grid = np.ix_(*map(centres_mm, self.fine_shape, self.fine_mm))
+        return np.broadcast_to(np.sqrt(sum((grid[a] - centre_mm[a]) ** 2 for a in axes)), self.fine_shape)
+
+    def scan(self, activity, trues_per_plane):
+        """The acquisition and the truth."""
+        trues = trues_per_plane and trues_per_plane * self.geometry.planes
+        protocol = Protocol(self.geometry, self.psf_fwhm_mm, trues, 0.4 * self.attenuated)
+        mu = water_map(Image(activity, np.diag([*self.fine_mm[::-1], 1]))).values if self.attenuated else None
+        truth = activity.reshape(self.geometry.planes, 2, self.grid.matrix, 2, self.grid.matrix, 2).mean((1, 3, 5))
+        return acquire(activity, self.fine_mm[2], protocol, np.random.default_rng(0), mu), truth
+
+    def image(self, scan, method, model=None, misstated_mm=0.0):
+        return reconstruct(scan.corrected, self.grid, Settings(method, self.psf_fwhm_mm + misstated_mm), model).values
+
+    def tuned_error(self, scan, truth):
+        return error(tune(scan.sinogram, self.grid, Settings(Method.OSEM_PSF, self.psf_fwhm_mm), truth)[1], truth)
+
+
+CLINICAL = Bench(SinogramGeometry(24, 168, 200, 2.03, 2.0), Grid(176, 2.0), 4.4, True)
+PAPER = Bench(SinogramGeometry(16, 252, 256, 1.0, 1.0), Grid(256, 1.0), 0.0, False)
+
+
+def error(image, truth):
+    return float(np.linalg.norm(image - truth) / np.linalg.norm(truth))
+
+
+def brains(bench, paths):
+    for path in paths:
+        labels = read_image(path)
+        yield path.name.split(".")[0], bench.place(replace(labels, values=BRAINWEB_UPTAKE[labels.values.astype("u1")]))
+
+
+def dose(options, model):
+    """How many times the counts tuned OSEM-PSF needs to match the GAN."""
+    ladder, factors = 5e4 * 2.0 ** np.arange(9), []
+    heading("Brain", "Trues a plane", "GAN", "Tuned OSEM-PSF", "Dose factor")
+    for name, activity in brains(CLINICAL, options.brainweb):
+        scans = [CLINICAL.scan(activity, counts) for counts in ladder]
+        rival = np.array([CLINICAL.tuned_error(*pair) for pair in scans])
+        for rung in (0, 2, 4):
+            ours = error(CLINICAL.image(scans[rung][0], Method.GAN, model), scans[rung][1])
+            factors.append(np.exp(np.interp(-ours, -rival, np.log(ladder))) / ladder[rung])
+            row(name, f"{ladder[rung]:,.0f}", f"{ours:.3f}", f"{rival[rung]:.3f}", f"{factors[-1]:.1f}")
+    print(f"\nDose factor: geometric mean {np.exp(np.log(factors).mean()):.2f}, lowest {min(factors):.2f}")
+
+
+def paper(options, model):
+    """The paper's simulation: 1 mm, with no blur and no attenuation."""
+    heading("Brain", "Trues a plane", "GAN", "Tuned OSEM", "Ratio")
+    for name, activity in brains(PAPER, options.brainweb):
+        for counts in (2e5, 1e6):
+            scan, truth = PAPER.scan(activity, counts)
+            ours, rival = error(PAPER.image(scan, Method.GAN, model), truth), PAPER.tuned_error(scan, truth)
+            row(name, f"{counts:,.0f}", f"{ours:.3f}", f"{rival:.3f}", f"{ours / rival:.2f}")
+
+
+def unseen(options, model):
+    """Both methods at their default settings. The first image also serves as a single plane."""
+    images = {path.name.split(".")[0]: read_image(path) for path in options.images}
+    objects = [(name, CLINICAL, CLINICAL.place(image)) for name, image in images.items()]
+    objects.append(("point source", CLINICAL, np.float32(CLINICAL.distance_mm((3.5, 31.5, -48.5)) < 0.9)))
+    single = replace(CLINICAL, geometry=replace(CLINICAL.geometry, planes=1))
+    objects += [(f"{name}, one plane", single, single.place(image)) for name, image in list(images.items())[:1]]
+    levels = {"20,000 trues a plane": 2e4, "200,000": 2e5, "5,000,000": 5e6, "No noise": None}
+    heading("GAN / OSEM-PSF", *levels)
+    for name, bench, activity in objects:
+        cells = []
+        for counts in levels.values():
+            scan, truth = bench.scan(activity, counts)
+            errors = (error(bench.image(scan, method, model), truth) for method in (Method.GAN, Method.OSEM_PSF))
+            cells.append(" / ".join(f"{value:.3f}" for value in errors))
+        row(name, *cells)
+
+
+def ringing(_, model):
+    """The highest voxel in a cylinder and in its 4:1 spheres, over the true value, with the resolution misstated."""
+    radius_mm, diameters_mm = CLINICAL.distance_mm((0, 3, -5), (1, 2)), (13, 17, 22, 28, 37)
+    centres = [(0, 55 * np.sin(1.256 * k), 55 * np.cos(1.256 * k)) for k in range(5)]
+    spheres = [CLINICAL.distance_mm(centre) < d / 2 for centre, d in zip(centres, diameters_mm, strict=True)]
+    activity = np.float32(radius_mm < 105) + 3 * np.float32(sum(spheres))
+    regions = [(radius_mm > 85, 1), *((sphere, 4) for sphere in spheres)]
+    heading("Trues a plane", "Stated - true, mm", "Method", "Rim", *(f"{d} mm" for d in diameters_mm))
+    for counts in (1e6, None):
+        scan, _ = CLINICAL.scan(activity, counts)
+        for misstated_mm in (-1, 0, 1):
+            for method in (Method.GAN, Method.OSEM_PSF)[: 1 if counts else 2]:
+                image = CLINICAL.image(scan, method, model, misstated_mm)
+                excess = (image[region[::2, ::2, ::2]].max() / value - 1 for region, value in regions)
+                level = f"{counts:,.0f}" if counts else "No noise"
+                row(level, f"{misstated_mm:+}", method, *(f"{100 * e:+.0f} %" for e in excess))
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (dose, paper, unseen, ringing)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="+", choices=tables)
+    parser.add_argument("--brainweb", nargs="+", type=Path, default=[], help="label maps")
+    parser.add_argument("--images", nargs="+", type=Path, default=[], help="activity images")
+    parser.add_argument("--weights", help="the default is the shipped weights")
+    arguments = parser.parse_args()
+    for chosen in arguments.tables:
+        tables[chosen](arguments, load_weights(arguments.weights))
