@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from petgan.analysis.nema_body import with_slices_along
-from petgan.analysis.nema_earl import Uptake, uptake
+from petgan.analysis.nema_earl import BANDS_RATIO, Uptake, outside_bands, uptake
 from petgan.analysis.nema_regions import (
     BACKGROUND_COUNT,
     BACKGROUND_DIAMETER_MM,
@@ -56,11 +56,10 @@ class NemaResult:
     background_mean: float
     background_sd: float  # of voxels
     lung_by_slice_percent: tuple[float, ...]
-    sphere_bq_ml: float | None  # the truth behind `recovery`; None if that is the measured background times the ratio
+    sphere_truth: float | None  # what `recovery` divides by; None if that is the measured background times the ratio
     tilt_deg: float  # between the phantom's axis and the slices' normal
     placement: Placement
-    regions: Regions
-    image: Image  # as the regions index it
+    regions: Regions  # which index the image as `across_phantom` returns it
     notes: tuple[str, ...]
 
     @property
@@ -74,7 +73,31 @@ class NemaResult:
     @property
     def calibration(self) -> float:
         """Measured over true background concentration, where the truth is known."""
-        return self.background_mean * self.ratio / (self.sphere_bq_ml or math.nan)
+        return self.background_mean * self.ratio / (self.sphere_truth or math.nan)
+
+    @property
+    def outside_bands(self) -> dict[str, dict[str, list[float]]] | None:
+        """By EARL standard and measure, the diameters whose recovery is outside the band. None for another fill."""
+        if all(sphere.hot for sphere in self.spheres) and BANDS_RATIO[0] <= self.ratio <= BANDS_RATIO[1]:
+            return outside_bands([sphere.recovery for sphere in self.spheres])
+        return None
+
+
+def check_fill(ratio: float, edition: int | None) -> None:
+    if not 1 < ratio < math.inf:
+        raise PetganError(f"--ratio: {ratio:g} makes the spheres no hotter than the background. Give a number above 1.")
+    if edition is not None and edition not in FILLS:
+        raise PetganError(f"--edition: there are no rules for {edition}. Choose 2012 (as 2007) or 2018 (as 2024).")
+
+
+def across_phantom(image: Image, placement: Placement) -> Image:
+    """A view of the image whose slices cut across the phantom's axis."""
+    return with_slices_along(image, int(_alignment(image, placement).argmax()))
+
+
+def _alignment(image: Image, placement: Placement) -> Coordinates:
+    """Cosines between the phantom's axis and the array's."""
+    return np.abs(placement.body.frame.axes_lps[2] @ image.affine_lps[:3, 2::-1]) / image.voxel_mm
 
 
 def analyse(
@@ -84,20 +107,16 @@ def analyse(
     *,
     edition: int | None = None,
     common_slice: bool = False,
-    sphere_bq_ml: float | None = None,
+    sphere_truth: float | None = None,
 ) -> NemaResult:
     """Measure an image of the body phantom, filled at `ratio` to 1.
 
     Without `placement`, the phantom is found in the image. Without `edition` (2012 or 2018), so are the cold spheres.
-    `sphere_bq_ml` is the hot spheres' true concentration at the image's reference time, for a calibrated image.
+    `sphere_truth` is the hot spheres' true concentration, in a calibrated image's units and at its reference time.
     """
-    if not 1 < ratio < math.inf:
-        raise PetganError(f"the ratio is {ratio:g}, but hot spheres hold more than the background. Give one above 1.")
-    if edition is not None and edition not in FILLS:
-        raise PetganError(f"there are no rules for the edition of {edition}. Choose 2012 or 2018.")
+    check_fill(ratio, edition)
     placement = placement or locate(image)
-    alignment = np.abs(placement.body.frame.axes_lps[2] @ image.affine_lps[:3, 2::-1]) / image.voxel_mm
-    image = with_slices_along(image, int(alignment.argmax()))
+    image = across_phantom(image, placement)
     hot = FILLS[edition] if edition else placement.hot
     edition = edition or (2018 if all(hot) else 2012)
     regions = lay_out(image, placement, LUNG_MARGINS_MM[edition], common_slice)
@@ -123,18 +142,18 @@ def analyse(
                 variability_percent=100 * float(around.std(ddof=1)) / background,
                 cnr=difference / sd if sd > _NOISE_FREE * level else math.nan,
                 uptake=measures,
-                recovery=Uptake(*(value / (sphere_bq_ml or level * ratio) for value in measures)),
+                recovery=Uptake(*(value / (sphere_truth or level * ratio) for value in measures)),
             )
         )
     lung = tuple((100 * _means(image, regions.lung, LUNG_DIAMETER_MM) / level).tolist())
-    tilt_deg = math.degrees(math.acos(min(alignment.max(), 1)))
+    tilt_deg = math.degrees(math.acos(min(_alignment(image, placement)[0], 1)))
     notes = (
         *placement.notes,
         *_doubts_on_fill(spheres, placement, ratio),
         *_doubts_on_regions(image, spheres, regions),
     )
     return NemaResult(
-        tuple(spheres), ratio, edition, level, sd, lung, sphere_bq_ml, tilt_deg, placement, regions, image, notes
+        tuple(spheres), ratio, edition, level, sd, lung, sphere_truth, tilt_deg, placement, regions, notes
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,11 @@ from scipy import fft, ndimage
 
 from petgan.geometry import Coordinates, centres_mm
 from petgan.image import Image
+from petgan.nema_phantom import SPHERE_DIAMETERS_MM
 from petgan.physics.resampling import cropped, to_index
 
 PEAK_RADIUS_MM = (3000 / (4 * np.pi)) ** (1 / 3)  # 1 mL
-BANDS_RATIO = (8.0, 12.0)  # the bands are for six hot spheres at about 10:1
+BANDS_RATIO = (8.5, 11.5)  # the bands are for six hot spheres at about 10:1
 # From the 10 mm sphere to the 37 mm sphere. EARL 1 is EARL's table of January 2017; EARL 2 is as pynemaiqpet lists it.
 BANDS = {
     "EARL 1": {
@@ -32,6 +34,21 @@ class Uptake(NamedTuple):
     max: float = np.nan
     mean_a50: float = np.nan
     peak: float = np.nan
+
+
+def outside_bands(recoveries: Sequence[Uptake]) -> dict[str, dict[str, list[float]]]:
+    """By standard and measure, the diameters of the spheres that miss the band at its two decimals."""
+    return {
+        standard: {
+            measure: [
+                diameter
+                for diameter, recovery, (low, high) in zip(SPHERE_DIAMETERS_MM, recoveries, band, strict=True)
+                if not low <= round(getattr(recovery, measure), 2) <= high
+            ]
+            for measure, band in bands.items()
+        }
+        for standard, bands in BANDS.items()
+    }
 
 
 def uptake(image: Image, centre_lps: Coordinates, diameter_mm: float, background: float) -> Uptake:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,6 +26,7 @@ _EVEN_SNR = 8.0  # at which noise moves a fitted centre as far as a bent stem mo
 _LEAD = 1.0  # in score, over any other ring
 _LEAST_NOISE = 0.25  # stands for what the search does not model: walls, stems and an uneven background
 _MAX_SHIFT_MM = 8.0
+_SAME_SCAN_MM = 5.0
 _NO_RING = "no ring of six spheres stands clear of the noise"
 _BY_HAND = "If it is that phantom, give the spheres' positions with --centre."
 
@@ -59,8 +61,8 @@ class _Search:
         return np.reshape(found, uvw.shape[:-1])
 
 
-def locate(image: Image, centres_lps_mm: Coordinates | None = None) -> Placement:
-    """Find the phantom at any turn, mirror, tilt or offset. Given centres are taken as they are."""
+def locate(image: Image, centres_lps_mm: Mapping[float, Sequence[float]] | None = None) -> Placement:
+    """Find the phantom at any turn, mirror, tilt or offset. Centres given by diameter are taken as they are."""
     if max(image.voxel_mm) > MAX_VOXEL_MM:
         size = " x ".join(f"{mm:.3g}" for mm in image.voxel_mm[::-1])
         raise PetganError(f"voxels of {size} mm cannot show the spheres. Use at most {MAX_VOXEL_MM:g} mm.")
@@ -69,23 +71,40 @@ def locate(image: Image, centres_lps_mm: Coordinates | None = None) -> Placement
         view = with_slices_along(image, axis)
         if min(np.multiply(view.values.shape, view.voxel_mm)[1:]) > 180:
             try:
-                return _place(view, find_body(view), centres_lps_mm)
+                return _place(view, find_body(view), centres_lps_mm or {})
             except NotThePhantomError as refusal:
                 refusals.append(refusal)
     raise refusals[0] if refusals else NotThePhantomError("the image is too small to hold it")
 
 
-def _place(image: Image, body: Body, given: Coordinates | None) -> Placement:
+def confirm(image: Image, placement: Placement) -> Placement:
+    """A placement from another image, unless this one shows the phantom elsewhere or not at all."""
+    try:
+        own = locate(image)
+        apart_mm = np.linalg.norm(own.centres_lps_mm - placement.centres_lps_mm, axis=1)[4:].max()
+    except NotThePhantomError:  # too noisy to show its spheres, which is what another image's placement is for
+        own = locate(image, dict(zip(_DIAMETERS, placement.centres_lps_mm.tolist(), strict=True)))
+        apart_mm = np.linalg.norm(placement.body.frame.to_own(own.body.frame.origin_lps))
+    if apart_mm > _SAME_SCAN_MM:
+        raise PetganError(
+            f"the phantom lies {apart_mm:.0f} mm from where it is in the image of --regions-from. "
+            "Share regions only between reconstructions of one scan."
+        )
+    return placement
+
+
+def _place(image: Image, body: Body, given: Mapping[float, Sequence[float]]) -> Placement:
     search = _search(image, body)
-    notes = []
-    if given is None:
-        centres, seen = _refine(image, search, _pattern(search))
-        notes += [
-            f"The {diameter:g} mm sphere does not stand clear of the noise; it is placed from the others."
-            for diameter in _DIAMETERS[~seen]
-        ]
-    else:
-        centres = _checked(image, body, given)
+    centres, seen = _refine(image, search, _pattern(search)) if len(given) < 6 else (np.zeros((6, 3)), np.ones(6, bool))
+    for diameter, centre_lps in given.items():
+        n = phantom.SPHERE_DIAMETERS_MM.index(diameter)
+        centres[n], seen[n] = body.frame.to_own(centre_lps), True
+    if given:
+        _check_given(image, body, centres)
+    notes = [
+        f"The {diameter:g} mm sphere does not stand clear of the noise; it is placed from the others."
+        for diameter in _DIAMETERS[~seen]
+    ]
     if not body.standard:
         notes.append(
             "The outline is not the standard's shape; the background regions keep inside the one that is seen."
@@ -138,7 +157,8 @@ def _search(image: Image, body: Body) -> _Search:
         detail = np.where(known & (radius > 95), (means[1] - means[4]) * np.sqrt(voxels[1]), np.nan)
         noise = 1.7 * np.nanmedian(np.abs(detail), axis=(1, 2))
         usual = float(np.fmax(np.nanmedian(noise), 0.01))
-        noise = np.fmax(noise / 1.3, max(usual, _LEAST_NOISE))[:, None, None]  # the scanner's end planes are far noisier than the rest
+        # The scanner's end planes are far noisier than the rest.
+        noise = np.fmax(noise / 1.3, max(usual, _LEAST_NOISE))[:, None, None]
     weight = filled[:, None, None] / noise
     snr = [mean * np.sqrt(count) * weight for mean, count in zip(means, voxels, strict=True)]
     return _Search(body.frame, w_mm, means, snr, max(_LEAST_NOISE / usual, 1), ends_mm)
@@ -254,9 +274,8 @@ def _fit_sphere(image: Image, start_lps: Coordinates, diameter_mm: float) -> tup
     return start_lps + fit.x[:3], float(fit.x[3]), float(signal)
 
 
-def _checked(image: Image, body: Body, given_lps: Coordinates) -> Coordinates:
-    centres = body.frame.to_own(given_lps)
-    for diameter, lps, (u, v, _) in zip(_DIAMETERS, given_lps, centres, strict=True):
+def _check_given(image: Image, body: Body, centres: Coordinates) -> None:
+    for diameter, lps, (u, v, _) in zip(_DIAMETERS, body.frame.to_lps(centres), centres, strict=True):
         if not _in_view(image, lps) or abs(np.hypot(u, v) - phantom.RING_RADIUS_MM) > 20:
             axis = ", ".join(f"{mm:.0f}" for mm in body.frame.origin_lps)
             raise PetganError(
@@ -265,7 +284,6 @@ def _checked(image: Image, body: Body, given_lps: Coordinates) -> Coordinates:
             )
     if np.sort(np.linalg.norm(centres - centres[:, None], axis=-1))[:, 1].min() < 25:
         raise PetganError("two of the given centres lie in the same sphere. Give each once, from small to large.")
-    return centres
 
 
 def _hot(search: _Search, centres: Coordinates) -> tuple[bool, ...]:

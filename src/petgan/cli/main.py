@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import gc
-import os
 import signal
 import sys
 from contextlib import suppress
@@ -15,6 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from petgan import __version__
+from petgan.cli import startup
 from petgan.errors import PetganError
 from petgan.workflows.failures import explain
 
@@ -24,6 +23,7 @@ GROUPS: tuple[str, ...] = (
     "reconstruct",
     "simulate",
     "scans",
+    "nema",
     "stats",
     "paper",
     "train",
@@ -77,26 +77,18 @@ for _group in GROUPS:
 
 def main() -> None:
     """Run as a process. Tests and other programs call `app` instead."""
-    gc.set_threshold(50_000, 20, 100)  # at the default, importing torch sets off hundreds of collections
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages on Linux: far fewer page faults
+    startup.tune_memory()
+    if sys.argv[1:2] in (["reconstruct"], ["demo"], ["simulate"], ["simulate-artefacts"]):
+        startup.defer_unused_imports()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` tidies up as Ctrl-C does
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status: list[int] = []
-    atexit.register(_leave, status)  # registered first, so it runs last
+    atexit.register(startup.leave, status)  # registered first, so it runs last
     try:
         app()
     except SystemExit as end:
         if isinstance(end.code, int):
             status.append(end.code)
         raise
-
-
-def _leave(status: list[int]) -> None:
-    """End without taking torch's modules apart, which is slower than writing the image."""
-    if status and "torch" in sys.modules:
-        with suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(status[0])

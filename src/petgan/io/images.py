@@ -82,7 +82,9 @@ def image_name(path: Path) -> str:
 
 
 def _results_in(folder: Path) -> list[Path]:
-    return sorted(file.parent for file in folder.glob(f"*/{_RESULT}") if not file.parent.name.startswith("."))
+    """A cohort's results lie in SUBJECT or SUBJECT/METHOD. Hidden folders are the remains of killed runs."""
+    found = (file.parent for depth in ("*", "*/*") for file in folder.glob(f"{depth}/{_RESULT}"))
+    return sorted(result for result in found if not any(p.startswith(".") for p in result.relative_to(folder).parts))
 
 
 def _open(path: Path, series: str | None, modality: str) -> StoredImage:

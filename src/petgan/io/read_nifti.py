@@ -20,12 +20,12 @@ from petgan.io.stored_image import (
     body_weight_suv,
     check_size,
     finite,
+    half_life_of,
     known_units,
 )
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _BQ = {"bq": 1.0, "kbq": 1e3, "mbq": 1e6, "gbq": 1e9, "mci": 3.7e7}
-_HALF_LIVES_S = {"F18": 6586.2, "C11": 1221.8, "N13": 597.9, "O15": 122.24, "GA68": 4062.6}
 
 
 def read_nifti(path: Path, sidecar: Path) -> StoredImage:
@@ -100,8 +100,7 @@ def _text(keys: dict[str, Any], name: str) -> str:
 
 
 def _facts(keys: dict[str, Any], units: str, notes: tuple[str, ...]) -> ImageFacts:
-    nuclide = "".join(sorted(filter(str.isalnum, _text(keys, "TracerRadionuclide").upper()), key=str.isdigit))
-    half_life_s = finite(keys.get("RadionuclideHalfLife")) or _HALF_LIVES_S.get(nuclide)
+    half_life_s = finite(keys.get("RadionuclideHalfLife")) or half_life_of(_text(keys, "TracerRadionuclide"))
     corrected_s = finite(keys.get("ImageDecayCorrectionTime")) if keys.get("ImageDecayCorrected") is True else None
     injected_s = finite(keys.get("InjectionStart"))
     delay_s = None if corrected_s is None or injected_s is None else corrected_s - injected_s

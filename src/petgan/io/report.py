@@ -27,6 +27,7 @@ def write_report(path: Path, template: str, **context: object) -> None:
         loader=PackageLoader("petgan"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["number"] = number
+    environment.globals["zip"] = zip
     page = environment.get_template(template).render(version=__version__, **context)
     path.write_text(page, encoding="utf-8", errors="replace")
 

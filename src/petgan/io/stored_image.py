@@ -14,10 +14,22 @@ from petgan.geometry import Array, Coordinates
 
 MAX_VOXELS = 500_000_000  # in one frame
 UNKNOWN_UNITS = "unknown"
+BQ_PER_ML = {"Bq/mL": 1.0, "kBq/mL": 1e3, "MBq/mL": 1e6}
+HALF_LIVES_S = {
+    "F-18": 6586.2,
+    "C-11": 1221.8,
+    "N-13": 597.9,
+    "O-15": 122.24,
+    "Cu-64": 45_724.0,
+    "Ga-68": 4062.6,
+    "Ge-68": 23_410_000.0,
+    "Zr-89": 282_280.0,
+    "Y-90": 230_580.0,
+    "I-124": 360_810.0,
+}
 _UNITS = {
     "BQML": "Bq/mL",
-    "BQ/ML": "Bq/mL",
-    "BQ/CC": "Bq/mL",
+    **{name.upper().replace("ML", volume): name for name in BQ_PER_ML for volume in ("ML", "CC", "CCM", "CM3")},
     "GML": "SUV",
     "CNTS": "counts",
     "PROPCNTS": "proportional counts",
@@ -64,6 +76,15 @@ def known_units(text: str) -> str:
     return _UNITS.get(text.upper().replace(" ", ""), text or UNKNOWN_UNITS)
 
 
+def half_life_of(nuclide: str) -> float | None:
+    """In seconds, for a name such as `F-18`, `f18` or `18F`."""
+
+    def plain(name: str) -> list[str]:
+        return sorted(filter(str.isalnum, name.upper()), key=str.isdigit)
+
+    return next((seconds for name, seconds in HALF_LIVES_S.items() if plain(name) == plain(nuclide)), None)
+
+
 def finite(value: Any) -> float | None:
     """An optional header value as a number, or None if it is not one."""
     try:
@@ -83,10 +104,10 @@ def check_size(path: Path, shape: Sequence[int]) -> None:
 def body_weight_suv(
     units: str, weight_kg: float | None, dose_bq: float | None, half_life_s: float | None, delay_s: float | None
 ) -> float | str:
-    """The factor from Bq/mL to SUV, or the reason why there is none. `delay_s` is injection to reference time."""
+    """The factor from `units` to SUV, or the reason why there is none. `delay_s` is injection to reference time."""
     if units == "SUV":
         return 1.0
-    if units != "Bq/mL":
+    if units not in BQ_PER_ML:
         return f"its units are {units}, not Bq/mL"
     if not weight_kg or weight_kg < 0:
         return "the body weight is not recorded"
@@ -100,4 +121,4 @@ def body_weight_suv(
         return f"the recorded injection is {delay_s / 60:.0f} minutes before the scan, which cannot be right"
     if weight_kg > 1000 or dose_bq < 1e4:
         return f"{weight_kg:g} kg and {dose_bq:g} Bq cannot be right; they may be in other units"
-    return 1000 * weight_kg / dose_bq * 2 ** (delay_s / half_life_s)
+    return 1000 * BQ_PER_ML[units] * weight_kg / dose_bq * 2 ** (delay_s / half_life_s)

@@ -1,0 +1,127 @@
+"""`petgan nema`: the image-quality figures of the NEMA body phantom."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from petgan.cli.common import Overwrite, console
+from petgan.cli.image_options import FrameOption, SeriesOption
+from petgan.cli.stats import Images, Methods, Subjects, print_table
+from petgan.errors import PetganError
+
+if TYPE_CHECKING:
+    from petgan.workflows.nema_report import NemaImage
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="NU 2 image quality and EARL recovery of the NEMA body phantom.")
+    group.command()(analyse)
+    group.command("analyze", hidden=True)(analyse)
+    app.add_typer(group, name="nema")
+
+
+def analyse(
+    images: Images,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The folder to write.")],
+    ratio: Annotated[
+        list[str] | None,
+        typer.Option(metavar="R", help="Hot spheres over background, such as 3.97. Once for all images, or for each."),
+    ] = None,
+    fill: Annotated[
+        Path | None,
+        typer.Option(metavar="RECORD.toml", help="Activities, times and volumes, in place of --ratio."),
+    ] = None,
+    edition: Annotated[
+        int | None, typer.Option(metavar="2012|2018", help="Two cold spheres, or none. Default: as the image shows.")
+    ] = None,
+    centre: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[D:]X,Y,Z",
+            help="The centre of the D mm sphere, in DICOM (LPS) mm. Without D, give all six from small to large.",
+        ),
+    ] = None,
+    regions_from: Annotated[
+        Path | None, typer.Option(metavar="IMAGE", help="Find the phantom in this image of the same scan, for all.")
+    ] = None,
+    common_slice: Annotated[
+        bool, typer.Option("--common-slice", help="Measure all spheres on one slice, not each on its nearest.")
+    ] = False,
+    post_filter: Annotated[float, typer.Option(metavar="MM", help="FWHM of a 3D Gaussian to apply first.")] = 0.0,
+    subject: Subjects = None,
+    method: Methods = None,
+    frame: FrameOption = None,
+    series: SeriesOption = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Find the phantom, and measure contrast, background variability, lung residual, CNR and EARL recovery.
+
+    Writes report.html, nema.json and nema.csv. Several images appear side by side.
+    """
+    from petgan.workflows.nema import NemaOptions, analyse_nema
+    from petgan.workflows.nema_report import labels_of
+    from petgan.workflows.stats_inputs import Reading
+
+    measured = analyse_nema(
+        images,
+        output,
+        ratio=[_ratio(text) for text in ratio] if ratio else None,
+        fill=fill,
+        options=NemaOptions(edition, _centres(centre or []), regions_from, common_slice, post_filter),
+        reading=Reading(subjects=subject or (), methods=method or (), frame=frame, series=series),
+        overwrite=overwrite,
+    )
+    for label, image in zip(labels_of(measured), measured, strict=True):
+        _print(label, image)
+    console.print(f"Wrote nema.json and nema.csv. Check the regions in {output / 'report.html'}.")
+
+
+def _ratio(text: str) -> float:
+    """`8`, `8:1`, or `1:8` as those write it who put the background first."""
+    try:
+        terms = sorted(map(float, text.split(":", 1)))
+        return terms[1] / terms[0] if len(terms) == 2 else terms[0]
+    except (ValueError, ZeroDivisionError):
+        raise PetganError(f"--ratio: '{text}' is not a ratio. Give one such as 4, 3.97 or 8:1.") from None
+
+
+def _centres(texts: list[str]) -> dict[float, list[float]]:
+    from petgan.nema_phantom import SPHERE_DIAMETERS_MM
+
+    if texts and not any(":" in text for text in texts):
+        if len(texts) != len(SPHERE_DIAMETERS_MM):
+            raise PetganError("--centre: give all six from small to large, or name each sphere, as in 10:28.8,-47,-5.")
+        texts = [f"{diameter:g}:{text}" for diameter, text in zip(SPHERE_DIAMETERS_MM, texts, strict=True)]
+    centres: dict[float, list[float]] = {}
+    for text in texts:
+        try:
+            diameter, position = text.split(":")
+            size, numbers = float(diameter), [float(word) for word in re.split(r"[,\s]+", position.strip("()[] "))]
+        except ValueError:
+            raise PetganError(f"--centre: '{text}' is not a diameter and a position, as in 10:28.8,-47,-5.") from None
+        if centres.setdefault(size, numbers) is not numbers:
+            raise PetganError(f"--centre: the {size:g} mm sphere is given twice. Give each once.")
+    return centres
+
+
+def _print(label: str, image: NemaImage) -> None:
+    result = image.result
+    console.print(f"{label}: ratio {result.ratio:.4g}, NU 2-{result.edition} fill", style="bold")
+    names = (f"{s.diameter_mm:g} mm {'hot' if s.hot else 'cold'}" for s in result.spheres)
+    lines = (
+        [name, s.contrast_percent, s.variability_percent, s.cnr, *s.recovery]
+        for name, s in zip(names, result.spheres, strict=True)
+    )
+    print_table(["sphere", "contrast %", "variability %", "CNR", "RC max", "RC A50", "RC peak"], lines, ".2f")
+    calibration = "" if result.sphere_truth is None else f", {result.calibration:.3f} of the fill record's"
+    console.print(
+        f"Lung residual {result.lung_residual_percent:.1f} %. Voxel noise {result.noise_percent:.1f} %. "
+        f"Background {result.background_mean:.5g} (units: {image.units}){calibration}."
+    )
+    for note in result.notes:
+        console.print(note, style="yellow")
+    console.print()
