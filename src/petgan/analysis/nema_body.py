@@ -54,9 +54,7 @@ class Frame:
 @dataclass(frozen=True, eq=False)
 class Body:
     frame: Frame  # on the lung insert, or where it belongs
-    outline_mm: (
-        Coordinates  # (360, 2): the inner wall in (u, v), drawn in wherever the activity or the image ends sooner
-    )
+    outline_mm: Coordinates  # (360, 2): the inner wall in (u, v), drawn in where the activity or the image ends sooner
     standard: bool  # whether the outline has the standard's shape
     has_lung: bool
 
@@ -75,15 +73,15 @@ def find_body(image: Image) -> Body:
     )
     mask, level = _mask(smooth)
     wall, on_border = _wall(smooth, mask, level)
-    if on_border.mean() > 0.5:
+    if on_border.mean() > 0.75:
         raise NotThePhantomError("its outline is not in view")
     frame, misfit_mm = _fit(_first_guess(smooth, mask, wall[~on_border]), wall[~on_border])
     standard = misfit_mm < 1.5
     lung_mm = _lung(coarse, frame, np.percentile(frame.to_own(wall)[:, 2], [10, 90]), 12 if standard else 45)
     shift = np.zeros(2) if lung_mm is None else lung_mm
+    if not standard and lung_mm is None:  # the insert belongs in the middle of the outline's bounding box
+        shift = np.percentile(frame.to_own(wall)[:, :2], [1, 99], axis=0).mean(axis=0)
     frame = frame.moved([*shift, 0])
-    if not standard and lung_mm is None:
-        raise NotThePhantomError("it has neither that outline nor a cold lung insert")
     return Body(frame, _outline(frame.to_own(wall), shift), standard, lung_mm is not None)
 
 

@@ -18,6 +18,7 @@ from petgan.io.stored_image import ImageFacts, StoredImage
 ALL_FRAMES = "mean"
 UNKNOWN_METHOD = "unknown"
 _RESULT = "image.nii.gz"
+_COHORT_TABLE = "cohort.csv"
 _SUFFIX = re.compile(r"\.(nii|nii\.gz|img|img\.gz|v\.hdr|hdr|mhdr|hv|h33|v|i33|mha|mhd|nrrd|nhdr|dcm|ima)$", re.I)
 _METHOD = re.compile(r"(?<![a-z])(osem[-_+ ]?psf|osem|mlem|bsrem|fbp|gan|truth)(?![a-z])", re.I)
 _GENERIC = {"image", "dicom", "pet"}
@@ -33,20 +34,32 @@ class LabelledImage:
 
 
 def read_image(
-    path: Path, *, frame: int | str | None = None, series: str | None = None, suv: bool = False, modality: str = "PT"
+    path: Path | str,
+    *,
+    frame: int | str | None = None,
+    series: str | None = None,
+    suv: bool = False,
+    modality: str = "PT",
 ) -> Image:
     """One volume, with axes that ascend in LPS; see `read_labelled`."""
     return read_labelled(path, frame=frame, series=series, suv=suv, modality=modality).image
 
 
 def read_labelled(
-    path: Path, *, frame: int | str | None = None, series: str | None = None, suv: bool = False, modality: str = "PT"
+    path: Path | str,
+    *,
+    frame: int | str | None = None,
+    series: str | None = None,
+    suv: bool = False,
+    modality: str = "PT",
+    missing: float = 0.0,
 ) -> LabelledImage:
     """Read NIfTI, Interfile, MetaImage, NRRD, a DICOM folder (or one file of a series) or a petgan output folder.
 
     An image with several frames is refused unless `frame` is a number from 1, or "mean" for the mean over time.
     In a folder of several DICOM series, `series` picks by number, description or UID, or else a lone one of `modality`
     is taken. `suv` converts to body-weight SUV, or refuses with the reason. CT comes in units of "HU".
+    Voxels that hold no finite number become `missing`.
     """
     path = Path(path)
     stored = _open(path, series, modality)
@@ -57,21 +70,28 @@ def read_labelled(
         raise PetganError(f"{path}: SUV cannot be computed: {facts.suv_obstacle}. Measure it in its own units.")
     values, notes = _volume(path, stored, frame)
     if not (valid := np.isfinite(values)).all():
-        notes.append(f"{values.size - valid.sum():,} voxels that hold no finite number were read as 0.")
-        values = np.where(valid, values, np.float32(0))
+        fate = "left out" if np.isnan(missing) else f"read as {missing:g}"
+        notes.append(f"{values.size - valid.sum():,} voxels that hold no finite number were {fate}.")
+        values = np.where(valid, values, np.float32(missing))
     image = (
         Image(values * np.float32(facts.suv_factor or 1), affine, "SUV") if suv else Image(values, affine, stored.units)
     )
-    subject, method = _labels(path)
     facts = replace(facts, notes=(*facts.notes, *notes))
-    return LabelledImage(ascending(image), facts.subject or subject, facts.method or method, facts, stored.files)
+    return LabelledImage(ascending(image), *_names(path, facts), facts, stored.files)
+
+
+def read_names(path: Path, series: str | None = None) -> tuple[str, str]:
+    """The subject and method that `read_labelled` gives, from the headers alone."""
+    return _names(path, _open(path, series, "PT").facts)
 
 
 def expand_cohorts(paths: Iterable[Path]) -> list[Path]:
     """The paths, with each folder of petgan output folders replaced by those."""
     found: list[Path] = []
-    for path in map(Path, paths):
-        found += [path] if (path / _RESULT).is_file() else _results_in(path) or [path]
+    given = list(map(Path, paths))
+    for path in given:
+        if path.name != _COHORT_TABLE or len(given) == 1:  # which OUT/* lists beside the results
+            found += [path] if (path / _RESULT).is_file() else _results_in(path) or [path]
     return found
 
 
@@ -143,7 +163,12 @@ def _volume(path: Path, stored: StoredImage, frame: int | str | None) -> tuple[A
     return stored.load(int(choice) - 1), [f"Frame {choice} of {count}."]
 
 
-def _labels(path: Path) -> tuple[str, str]:
+def _names(path: Path, facts: ImageFacts) -> tuple[str, str]:
+    subject, method = _names_in(path)
+    return facts.subject or subject, facts.method or method
+
+
+def _names_in(path: Path) -> tuple[str, str]:
     """Subject and method from names: `sub-01_rec-osem_pet`, `s01_osem`, `s01/osem` or `osem/s01`."""
     name = image_name(path)
     if bids := re.match(r"sub-[^_]+(_ses-[^_]+)?", name):
