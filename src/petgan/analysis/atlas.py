@@ -14,15 +14,17 @@ from scipy import ndimage
 from petgan.analysis.points import index_of, points_of, smooth, voxel_values
 from petgan.analysis.regions import BACKGROUND, Labels
 from petgan.analysis.registration import Template
+from petgan.geometry import Coordinates
 from petgan.image import Image
 from petgan.io.images import read_image
 from petgan.physics.resampling import coarsened
 
 REGIONS = ("caudate", "lentiform", "cerebellum", "parietal", "frontal", "temporal")
-# CerebrA has no corpus callosum. Balls at these points of the genu and splenium lie wholly in white matter.
-CALLOSUM_LPS_MM = ((0.0, -28.0, 3.0), (0.0, 37.0, 14.0))
-CALLOSUM_RADIUS_MM = 4
 
+# CerebrA has no corpus callosum. The background is two tubes that follow its fibres through the middle of the genu
+# and the splenium, in the white matter map. Each bows away from the ventricles.
+_CALLOSUM_PS_MM = ((-27.0, 3.0), (36.0, 16.0))  # where they cross the midline
+_CALLOSUM_RADIUS_MM, _CALLOSUM_HALF_LENGTH_MM, _CALLOSUM_BOW_PER_MM = 3, 12, 0.04
 _FOLDER = Path(__file__).parents[1] / "data" / "atlas"
 _TEMPLATE_MM = 3.0
 _LEFT = 51  # added to a label of the right hemisphere
@@ -51,11 +53,15 @@ def atlas_labels(sides: bool = False) -> Labels:
     cerebra, lookup = _cerebra(), _sided_regions()
     values = (lookup if sides else (lookup + 1) // 2)[cerebra.values]
     names = [f"{region}_{side}" for region in REGIONS for side in ("left", "right")] if sides else list(REGIONS)
-    offsets = np.indices((2 * CALLOSUM_RADIUS_MM + 1,) * 3).reshape(3, -1) - CALLOSUM_RADIUS_MM
-    ball = offsets[:, np.linalg.norm(offsets, axis=0) <= CALLOSUM_RADIUS_MM]
-    for centre in np.array(CALLOSUM_LPS_MM):
-        values[tuple(np.rint(index_of(cerebra, centre[:, None] + ball)).astype(int))] = len(names) + 1
+    values[tuple(np.rint(index_of(cerebra, _callosum())).astype(int))] = len(names) + 1
     return Labels(replace(cerebra, values=values), dict(enumerate([*names, BACKGROUND], start=1)))
+
+
+def _callosum() -> Coordinates:
+    reach = np.array([[_CALLOSUM_HALF_LENGTH_MM], [_CALLOSUM_RADIUS_MM], [_CALLOSUM_RADIUS_MM]])
+    box = np.indices(2 * reach[:, 0] + 1).reshape(3, -1) - reach
+    x, y, z = box[:, np.hypot(box[1], box[2]) <= _CALLOSUM_RADIUS_MM]
+    return np.hstack([(x, p + y + np.sign(p) * _CALLOSUM_BOW_PER_MM * x**2, s + z) for p, s in _CALLOSUM_PS_MM])
 
 
 @cache

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 BACKGROUND = "background"
 MIN_IN_VIEW = 0.25  # a smaller part does not stand for its region
+OWN_METRICS = ("mean", "sd", "volume_ml", "in_view")  # those that need no other region
 _MAX_POINTS = 4_000_000
+
+Results = dict[str, dict[str, float]]  # by region, then metric
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +67,7 @@ def _parts_per_edge(labels: Image, image: Image, count: int, same_space: bool) -
     return max(1, min(wanted, int((_MAX_POINTS / max(count, 1)) ** (1 / 3))))
 
 
-def measure(
-    image: Image, regions: Mapping[str, Region], reference: str | None, background: str | None
-) -> dict[str, dict[str, float]]:
+def measure(image: Image, regions: Mapping[str, Region], reference: str | None, background: str | None) -> Results:
     """Each region's metrics, NaN where it is empty or out of view.
 
     `ratio` is its mean over the mean of `reference`, and `cnr` is (mean - background mean) / background SD.
@@ -81,6 +82,12 @@ def measure(
         for metrics in results.values():
             metrics["cnr"] = _divide(metrics["mean"] - noise["mean"], noise["sd"])
     return results
+
+
+def graininess(results: Results) -> float:
+    """The regions' median SD over mean, by which the least noisy of a subject's images is known."""
+    spreads = [metrics["sd"] / metrics["mean"] for metrics in results.values() if metrics["mean"] > 0]
+    return float(np.median(spreads)) if spreads else math.inf
 
 
 def _both_sides(regions: Mapping[str, Region], name: str) -> Region:
@@ -105,7 +112,7 @@ def _describe(image: Image, region: Region) -> dict[str, float]:
         excess = float(np.average(values - values[0], weights=volumes))  # exactly 0 in a uniform region
         mean, squares = values[0] + excess, np.average((values - values[0] - excess) ** 2, weights=volumes)
         sd = math.sqrt(_divide(squares * len(values), len(values) - 1))
-    return {"mean": float(mean), "sd": sd, "volume_ml": float(volumes.sum()), "in_view": in_view}
+    return dict(zip(OWN_METRICS, (float(mean), sd, float(volumes.sum()), in_view), strict=True))
 
 
 def without_padding(image: Image) -> Image:

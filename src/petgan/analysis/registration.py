@@ -97,6 +97,11 @@ class Head:
     image: Image
     centre_lps_mm: Coordinates
 
+    def cut_from(self, whole: Image) -> Image:
+        """A copy of the same part of the image in which the head was found, with its own voxels."""
+        part = cropped(whole, self.centre_lps_mm[None], _HEAD_REACH_MM)
+        return replace(part, values=part.values.copy())
+
 
 def find_head(image: Image) -> Head:
     if min(np.array(image.values.shape) * image.voxel_mm) < 30:

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from petgan.io.tables import Row
     from petgan.workflows.stats_compare import Family
 
-_MOST_LINES = 40
+_MOST_LINES = 60
+_COLUMNS = ("method", "region", "n", "mean_difference", "p_t", "p_t_holm", "p_wilcoxon", "p_shapiro", "effect_size")
+_PER_SUBJECT = "{subject} in the path stands for each subject's name."
 
 
 class _Decimal(StrEnum):
@@ -29,7 +31,7 @@ class _Decimal(StrEnum):
 
 Images = Annotated[
     list[Path],
-    typer.Argument(metavar="IMAGE...", help="petgan output folders, NIfTI, Interfile or DICOM folders."),
+    typer.Argument(metavar="IMAGE...", help="petgan output or cohort folders, NIfTI, Interfile or DICOM folders."),
 ]
 TableOutput = Annotated[Path, typer.Option("-o", "--output", metavar="TABLE.csv", help="The table to write.")]
 Subjects = Annotated[
@@ -50,7 +52,7 @@ def roi(
     images: Images,
     output: TableOutput,
     labels: Annotated[
-        Path | None, typer.Option(metavar="IMAGE", help="Your own regions, as whole numbers, in place of the atlas.")
+        Path | None, typer.Option(metavar="IMAGE", help=f"Your own regions, as whole numbers. {_PER_SUBJECT}")
     ] = None,
     names: Annotated[Path | None, typer.Option(metavar="CSV", help="Names for --labels: columns label,name.")] = None,
     label_space: Annotated[
@@ -96,7 +98,7 @@ def roi(
 
 def quality(
     images: Images,
-    truth: Annotated[list[Path], typer.Option(metavar="IMAGE", help="Once for all images, or once for each.")],
+    truth: Annotated[list[Path], typer.Option(metavar="IMAGE", help=f"Once, or once for each image. {_PER_SUBJECT}")],
     output: TableOutput,
     mask: Annotated[Path | None, typer.Option(metavar="IMAGE", help="Compare only where this is not 0.")] = None,
     threshold: Annotated[
@@ -119,18 +121,20 @@ def quality(
     from petgan.workflows.stats_inputs import Reading
     from petgan.workflows.stats_quality import measure_quality
 
-    result = measure_quality(
-        images,
-        truth,
-        output,
-        mask=mask,
-        threshold=threshold,
-        normalise=normalise,
-        data_range=data_range,
-        by_slice=by_slice,
-        reading=Reading(subject or (), method or (), frame, series),
-        overwrite=overwrite,
-    )
+    with progress("Comparing with the truth") as advance:
+        result = measure_quality(
+            images,
+            truth,
+            output,
+            mask=mask,
+            threshold=threshold,
+            normalise=normalise,
+            data_range=data_range,
+            by_slice=by_slice,
+            reading=Reading(subject or (), method or (), frame, series),
+            overwrite=overwrite,
+            progress=advance,
+        )
     _print_rows(result.rows, result.warnings)
     for name, meaning in result.definitions.items():
         console.print(f"{name.replace('_', ' ')}: {meaning}", style="dim")
@@ -152,7 +156,7 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     """Test methods against a reference, paired by subject: t-test, Wilcoxon, Shapiro-Wilk and effect size."""
-    from petgan.workflows.stats_compare import compare_methods, families_of
+    from petgan.workflows.stats_compare import compare_methods, families_of, notes_on
 
     mark = {None: None, _Decimal.POINT: ".", _Decimal.COMMA: ","}[decimal]
     comparisons = compare_methods(
@@ -165,34 +169,28 @@ def compare(
         decimal=mark,
         overwrite=overwrite,
     )
-    families = families_of(comparisons)
     console.print(f"A difference is method minus {comparisons[0].reference}. Alternative: {alternative}.")
-    for family in families:
+    for family in families_of(comparisons):
         _print_family(family)
-    for note in (note for family in families for note in family.notes):
+    console.print()
+    for note in notes_on(comparisons):
         console.print(note, style="yellow")
-    console.print(f"Wrote {output / 'compare.csv'} and {output / 'report.html'}.")
+    console.print(f"Wrote {output / 'compare.csv'} and {output / 'report.html'}, with every test and interval.")
 
 
 def _print_family(family: Family) -> None:
     if 1 < len(family.regions) <= 8:
-        console.print(f"\n{family.metric}: p of the paired t-test, uncorrected", style="bold")
-        lines = [[name, *(c.p_t if c else math.nan for c in cells)] for name, cells in family.matrix.items()]
-        print_table(["method", *family.regions], lines, ".2g")
+        sizes = " or ".join(map(str, sorted({c.n for c in family.tested})))
+        console.print(f"\n{family.metric}: paired t-test, n = {sizes}", style="bold")
+        lines = [
+            [method, title, *(getattr(c, column) if c else math.nan for c in cells)]
+            for method, cells in family.matrix.items()
+            for title, column in (("difference", "mean_difference"), ("p", "p_t"), ("p, Holm", "p_t_holm"))
+        ]
+        print_table(["method", "", *family.regions], lines, ".3g")
     elif family.tested:
         console.print(f"\n{family.metric}", style="bold")
-        columns = (
-            "method",
-            "region",
-            "n",
-            "mean_difference",
-            "p_t",
-            "p_t_holm",
-            "p_wilcoxon",
-            "p_shapiro",
-            "effect_size",
-        )
-        print_table(columns, ([getattr(c, column) for column in columns] for c in family.tested), ".3g")
+        print_table(_COLUMNS, ([getattr(c, column) for column in _COLUMNS] for c in family.tested), ".3g")
 
 
 def _print_rows(rows: Sequence[Row], warnings: Sequence[str]) -> None:

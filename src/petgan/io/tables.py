@@ -161,7 +161,9 @@ def _melt(path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]])
             {"region": WHOLE, "metric": "value"} | dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
         )
         if _SUMMARY.fullmatch(named["subject"]):
-            raise PetganError(f"{path}: line {line} is a summary ('{named['subject']}'), not a subject. Remove it.")
+            raise PetganError(
+                f"{path}: line {line} is a summary ('{named['subject']}'), not a subject. Remove or rename it."
+            )
         for column, meaning in columns.items():
             subject, method, region, metric = key = [(named | meaning)[field] for field in Row._fields[:4]]
             if not all(key):

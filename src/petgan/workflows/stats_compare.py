@@ -6,7 +6,7 @@ import base64
 import math
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -17,7 +17,8 @@ from petgan.analysis.plots import MAX_PANELS, plot_metric
 from petgan.errors import PetganError
 from petgan.io.atomic import output_folder
 from petgan.io.report import figure_uri, write_report
-from petgan.io.tables import read_table, write_csv
+from petgan.io.tables import WHOLE, read_table, write_csv
+from petgan.workflows.stats_inputs import Paths, listed
 
 MAX_PLOTS = 12
 
@@ -44,18 +45,32 @@ class Family:
 
     @property
     def notes(self) -> list[str]:
-        """Each note once, with the comparisons that it concerns."""
-        concerned = defaultdict(list)
-        for comparison in self.comparisons:
-            if comparison.note:
-                concerned[comparison.note].append(comparison)
-        return [f"{note} ({self._name(group)})" for note, group in concerned.items()]
+        return notes_on(self.comparisons)
 
-    def _name(self, group: list[Comparison]) -> str:
-        if len(group) == len(self.comparisons):
-            return f"{self.metric}: every comparison"
-        names = [f"{c.method} in {c.region}" for c in group]
-        return f"{self.metric}: {', '.join(names[:6])}" + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+def notes_on(comparisons: Sequence[Comparison]) -> list[str]:
+    """Each note once, with the comparisons that it concerns."""
+    concerned = defaultdict(list)
+    for comparison in comparisons:
+        if comparison.note:
+            concerned[comparison.note].append(comparison)
+    return [f"{note} ({_scope(group, comparisons)})" for note, group in concerned.items()]
+
+
+def _scope(group: Sequence[Comparison], everything: Sequence[Comparison]) -> str:
+    """The group in few words: a whole metric or region where it holds all of one."""
+    if len(group) == len(everything) > 1:
+        return "every comparison"
+    part, whole = (Counter(k for c in cs for k in (c.metric, (c.metric, c.region))) for cs in (group, everything))
+
+    def name(c: Comparison) -> str:
+        if part[c.metric] == whole[c.metric]:
+            return c.metric
+        place = c.metric if c.region == WHOLE else f"{c.metric} in {c.region}"
+        return place if part[c.metric, c.region] == whole[c.metric, c.region] else f"{place} by {c.method}"
+
+    names = list(dict.fromkeys(map(name, group)))
+    return "; ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
 def families_of(comparisons: Sequence[Comparison]) -> list[Family]:
@@ -71,13 +86,13 @@ def write_comparisons(path: Path, comparisons: Sequence[Comparison]) -> None:
 
 
 def compare_methods(
-    tables: Sequence[Path | str],
+    tables: Paths,
     reference: str,
     output: Path | str,
     *,
-    alternative: Alternative = Alternative.TWO_SIDED,
+    alternative: Alternative | str = Alternative.TWO_SIDED,
     metrics: Sequence[str] = (),
-    pair_by: Pairing = Pairing.SUBJECT,
+    pair_by: Pairing | str = Pairing.SUBJECT,
     decimal: str | None = None,
     overwrite: bool = False,
 ) -> list[Comparison]:
@@ -85,10 +100,10 @@ def compare_methods(
 
     `metrics` limits the tests to those. `decimal` is "." or ",", for tables whose numbers leave it open.
     """
-    paths = list(map(Path, tables))
+    paths = listed(tables)
     rows = [row for path in paths for row in read_table(path, decimal)]
     try:
-        values = _only(arrange(pair_by_region(rows) if pair_by == Pairing.REGION else rows), metrics)
+        values = _only(arrange(pair_by_region(rows) if Pairing(pair_by) == Pairing.REGION else rows), metrics)
         comparisons = compare(values, reference, Alternative(alternative))
         if max((c.n for c in comparisons), default=0) < 2:
             raise PetganError(_too_few(values))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,10 +11,12 @@ from pathlib import Path
 from petgan.analysis.choices import Normalisation
 from petgan.analysis.quality import SSIM_WINDOW, Matched, match, slice_quality, volume_quality
 from petgan.errors import PetganError
+from petgan.image import Image
 from petgan.io.atomic import output_file
 from petgan.io.images import read_labelled
 from petgan.io.tables import WHOLE, Row, write_table
-from petgan.workflows.stats_inputs import Reading, image_paths, one_each, read_study
+from petgan.recon.settings import Progress
+from petgan.workflows.stats_inputs import SUBJECT_MARK, Paths, Reading, for_subject, listed, name_study, one_each
 
 FORMAT_VERSION = 1
 _SCALING = {
@@ -34,21 +35,22 @@ class QualityResult:
 
 
 def measure_quality(
-    images: Sequence[Path | str],
-    truth: Path | str | Sequence[Path | str],
+    images: Paths,
+    truth: Paths,
     output: Path | str,
     *,
     mask: Path | str | None = None,
     threshold: float | None = None,
-    normalise: Normalisation = Normalisation.NONE,
+    normalise: Normalisation | str = Normalisation.NONE,
     data_range: float | None = None,
     by_slice: bool = False,
     reading: Reading | None = None,
     overwrite: bool = False,
+    progress: Progress | None = None,
 ) -> QualityResult:
     """Write SSIM, PSNR and rRMSE to the table `output`, and what they mean to a JSON file beside it.
 
-    `truth` is one image, or one for each of `images`.
+    `truth` is one image, or one for each of `images`. In it and in `mask`, `{subject}` stands for the subject's name.
     """
     if data_range is not None and not 0 < data_range < math.inf:
         raise PetganError(
@@ -56,27 +58,38 @@ def measure_quality(
         )
     if threshold is not None and not 0 <= threshold < 1:
         raise PetganError(f"--threshold: {threshold:g} is not a fraction of the truth's maximum. Give one such as 0.1.")
-    paths, output, normalise = image_paths(images), Path(output), Normalisation(normalise)
-    truths = one_each("--truth", [truth] if isinstance(truth, Path | str) else truth, len(paths))
-    read_truth, region = lru_cache(1)(read_labelled), read_labelled(Path(mask)) if mask else None
+    output, normalise, chosen = Path(output), Normalisation(normalise), reading or Reading()
     definitions = _definitions(mask, threshold, normalise, data_range, by_slice)
-    rows, records, warnings, inputs = [], [], [], [*region.files] if region else []
-    settings_file = output.with_name(f"{output.stem}_settings.json")
+    settings_file, rows, records = output.with_name(f"{output.stem}_settings.json"), [], []
+    inputs: list[Path] = []
+
+    @lru_cache(2)
+    def read_shared(path: Path, suv: bool = False) -> Image:
+        stored = read_labelled(path, frame=chosen.frame, suv=suv)
+        inputs.extend(stored.files)
+        return stored.image
+
     with output_file(output, overwrite, inputs=inputs) as table:
-        for path, truth_path, scan in zip(paths, truths, read_study(paths, reading or Reading()), strict=True):
-            known = read_truth(Path(truth_path))
-            inputs += [*scan.files, *known.files]
+        entries, warnings = name_study(images, chosen)
+        for entry, given in zip(entries, one_each("--truth", listed(truth), len(entries)), strict=True):
+            scan, truth_path = chosen.read(entry.path), for_subject(given, entry.subject)
+            known = read_shared(truth_path, chosen.suv)
+            region = read_shared(for_subject(mask, entry.subject)) if mask else None
+            inputs += scan.files
             try:
-                pair = match(
-                    scan.image, known.image, region.image if region else None, threshold, normalise, data_range
-                )
+                pair = match(scan.image, known, region, threshold, normalise, data_range)
             except PetganError as error:
-                raise PetganError(f"{path} against {truth_path}: {error}") from error
+                raise PetganError(f"{entry.path} against {truth_path}: {error}") from error
             for name, metrics in _by_region(pair, by_slice).items():
-                rows += [Row(scan.subject, scan.method, name, metric, value) for metric, value in metrics.items()]
-            warnings += [f"{path}: {note}" for note in (*scan.facts.notes, *_doubts(pair))]
-            names = {"subject": scan.subject, "method": scan.method, "image": str(path), "truth": str(truth_path)}
+                rows += [Row(entry.subject, entry.method, name, metric, value) for metric, value in metrics.items()]
+            warnings += [f"{entry.path}: {note}" for note in (*scan.facts.notes, *_doubts(pair))]
+            names = dict(subject=entry.subject, method=entry.method, image=str(entry.path), truth=str(truth_path))
             records.append(names | {"data_range": pair.data_range, "scale": pair.scale, "voxels": int(pair.mask.sum())})
+            if progress:
+                progress(len(records) / len(entries))
+        subjects = {entry.subject.casefold() for entry in entries}
+        if len(subjects) > 1 == len({record["truth"] for record in records}):
+            warnings.append(f"{len(subjects)} subjects share one truth. For one each, put {SUBJECT_MARK} in --truth.")
         write_table(table, rows)
         settings = {"version": FORMAT_VERSION, **definitions, "images": records, "warnings": warnings}
         table.with_name(settings_file.name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from petgan.analysis.choices import Space
-from petgan.analysis.overlay import ATLAS_CUTS, Cut, draw_overlay, region_colours
-from petgan.analysis.regions import BACKGROUND, MIN_IN_VIEW, Labels, Region, measure, place, without_padding
+from petgan.analysis.overlay import ATLAS_CUTS, draw_overlay, region_colours
+from petgan.analysis.points import smooth
+from petgan.analysis.regions import MIN_IN_VIEW, Results, graininess, measure, place, without_padding
 from petgan.errors import PetganError
+from petgan.image import Image
 from petgan.io.atomic import output_file
-from petgan.io.images import LabelledImage, read_labelled
+from petgan.io.images import LabelledImage
 from petgan.io.report import pixels_uri, write_report
-from petgan.io.tables import Row, read_label_names, write_table
+from petgan.io.tables import Row, write_table
 from petgan.recon.settings import Progress
-from petgan.workflows.stats_inputs import Reading, image_paths, read_study
+from petgan.workflows.stats_inputs import Entry, Paths, Reading, for_subject, name_study
+from petgan.workflows.stats_labels import Plan, plan_regions
 
 if TYPE_CHECKING:
     from petgan.analysis.registration import Head, Registration
 
-MAX_LABELS = 5000
+_TOO_GRAINY = 0.42  # SD over mean in grey matter: past it, noise hides the anatomy
+_DISPLAY_FWHM_MM = 6.0
 
 
 @dataclass(frozen=True)
@@ -35,37 +41,32 @@ class RoiResult:
     report: Path
 
 
-@dataclass(frozen=True)
-class _Plan:
-    labels: Labels
-    registered: bool
-    reference: str | None
-    background: str | None
-    cuts: Sequence[Cut] | None = None
-
-
 @dataclass
-class _Group:
-    """Images of one subject in one position, which share their regions. Also one section of the report."""
+class _Section:
+    """One part of the report: images of one subject in one position, which share their regions."""
 
     subject: str
-    paths: dict[str, Path]  # by method
-    heads: list[Head] = field(default_factory=list)
+    paths: dict[str, Path] = field(default_factory=dict)  # by method, like the next two
+    units: dict[str, str] = field(default_factory=dict)
+    results: dict[str, Results] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
     failure: str = ""
     match: float | None = None
     overlay: str = ""
-    units: dict[str, str] = field(default_factory=dict)
-    results: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # by method, region and metric
-    warnings: list[str] = field(default_factory=list)
+    shown: str = ""  # what lies under the overlay
+    key: dict[str, str] = field(default_factory=dict)
+
+
+_Scan = tuple[Entry, LabelledImage]
 
 
 def measure_regions(
-    images: Sequence[Path | str],
+    images: Paths,
     output: Path | str,
     *,
     labels: Path | str | None = None,
     label_names: Path | str | None = None,
-    label_space: Space = Space.IMAGE,
+    label_space: Space | str = Space.IMAGE,
     sides: bool = False,
     reference_region: str | None = None,
     background_region: str | None = None,
@@ -76,156 +77,135 @@ def measure_regions(
     """Write each region's mean, SD, volume, ratio and CNR to the table `output`, and overlays to a report beside it.
 
     Without `labels`, the bundled atlas is registered to each subject. If that fails for all, nothing is written.
+    In `labels`, `{subject}` stands for each subject's name.
     """
-    paths, output, reading = image_paths(images), Path(output), reading or Reading()
-    report, inputs = output.with_name(f"{output.stem}_report.html"), [Path(label_names)] if label_names else []
+    output, chosen = Path(output), reading or Reading()
+    report = output.with_name(f"{output.stem}_report.html")
+    inputs: list[Path] = []
+    sections: list[_Section] = []
+
+    @lru_cache(1)
+    def plan_for(path: Path | None) -> Plan:
+        return plan_regions(path, label_names, Space(label_space), sides, reference_region, background_region)
+
+    def read(entry: Entry) -> _Scan:
+        scan = chosen.read(entry.path, math.nan)
+        inputs.extend(scan.files)
+        return entry, scan
+
     with output_file(output, overwrite, inputs=inputs) as table:
-        plan = _own_plan(Path(labels), label_names, Space(label_space), sides, inputs) if labels else None
-        plan = _with_roles(plan or _atlas_plan(label_names, sides), reference_region, background_region)
-        groups, last = _gather(paths, reading, plan, inputs)
-        for done, group in enumerate(groups, start=1):
-            scans = (last if path is paths[-1] else reading.read(path, math.nan) for path in group.paths.values())
-            _measure_group(group, scans, plan)
+        entries, warnings = name_study(images, chosen)
+        subjects = defaultdict(list)
+        for entry in entries:
+            subjects[entry.subject.casefold()].append(entry)
+        for done, own in enumerate(subjects.values(), start=1):
+            plan, scans = plan_for(for_subject(labels, own[0].subject) if labels else None), map(read, own)
+            inputs += plan.files
+            sections += _register(scans, plan) if plan.registered else [_measure(scans, plan, None)]
             if progress:
-                progress(done / len(groups))
-        failures = [group.failure for group in groups if group.failure]
-        if len(failures) == len(groups):
+                progress(done / len(subjects))
+        failures = [section.failure for section in sections if section.failure]
+        if len(failures) == len(sections):
             raise PetganError(failures[0])
-        rows = [row for group in groups for row in _rows(group)]
+        rows = [row for section in sections for row in _rows(section)]
         write_table(table, rows)
-        write_report(
-            table.with_name(report.name), "roi.html", groups=groups, plan=plan, key=region_colours(plan.labels)
-        )
-    return RoiResult(rows, [f"{g.subject}: {text}" for g in groups for text in g.warnings], failures, report)
+        write_report(table.with_name(report.name), "roi.html", sections=sections, plan=plan, warnings=warnings)
+    warnings += [f"{section.subject}: {text}" for section in sections for text in section.warnings]
+    return RoiResult(rows, warnings, failures, report)
 
 
-def _atlas_plan(label_names: Path | str | None, sides: bool) -> _Plan:
-    from petgan.analysis.atlas import atlas_labels
+def _register(scans: Iterable[_Scan], plan: Plan) -> Iterator[_Section]:
+    """One registration for all of a subject's images, unless the head lies elsewhere in some."""
+    from petgan.analysis import registration
+    from petgan.analysis.atlas import atlas_template
 
-    if label_names:
-        raise PetganError("--names: names the regions of --labels, which was not given. Give both, or neither.")
-    return _Plan(atlas_labels(sides), True, "cerebellum", BACKGROUND, ATLAS_CUTS)
-
-
-def _own_plan(path: Path, label_names: Path | str | None, space: Space, sides: bool, inputs: list[Path]) -> _Plan:
-    if sides:
-        raise PetganError("--sides: applies to the bundled atlas only. With --labels, give each side its own number.")
-    stored = read_labelled(path)
-    inputs += stored.files
-    values = np.rint(stored.image.values)
-    if values.min() < 0 or np.abs(values - stored.image.values).max() > 0.01:
-        raise PetganError(f"{path}: labels must be whole numbers from 0. Resample label images by nearest neighbour.")
-    present = np.unique(values[values > 0])
-    if not 0 < len(present) <= MAX_LABELS:
-        raise PetganError(f"{path}: holds {len(present)} labels besides 0. Give an image of 1 to {MAX_LABELS} labels.")
-    names = {int(number): str(int(number)) for number in present}
-    names |= read_label_names(Path(label_names)) if label_names else {}
-    names.pop(0, None)
-    background = next((name for name in names.values() if name.casefold() == BACKGROUND), None)
-    return _Plan(Labels(replace(stored.image, values=values), names), space == Space.MNI, None, background)
-
-
-def _with_roles(plan: _Plan, reference: str | None, background: str | None) -> _Plan:
-    """Find the regions that the user means, by name or by label."""
-    known = {str(number): name for number, name in plan.labels.names.items()}
-    known |= {side: side for name in plan.labels.names.values() for side in (name, name.removesuffix("_left"))}
-    known = {key.casefold(): name for key, name in known.items()}
-    for option, wanted in (("--reference-region", reference), ("--background-region", background)):
-        if wanted and wanted.casefold() not in known:
-            choices = ", ".join(list(dict.fromkeys(plan.labels.names.values()))[:30])
-            raise PetganError(f"{option}: there is no region '{wanted}'. Choose from {choices}.")
-    return replace(
-        plan,
-        reference=known[reference.casefold()] if reference else plan.reference,
-        background=known[background.casefold()] if background else plan.background,
-    )
+    places: list[tuple[list[Head], list[_Scan]]] = []
+    for entry, scan in scans:
+        image = without_padding(scan.image)
+        try:
+            head = registration.find_head(image)
+        except registration.RegistrationError as error:
+            yield _failed([(entry, scan)], plan, error)
+            continue
+        same = next((p for p in places if registration.in_same_place(p[0][0], head)), None)
+        if same is None:
+            places.append(same := ([], []))
+        same[0].append(head)
+        same[1].append((entry, replace(scan, image=head.cut_from(image))))
+    for number, (heads, members) in enumerate(places):
+        try:
+            fit = registration.register(registration.mean_head(heads), atlas_template())
+        except registration.RegistrationError as error:
+            yield _failed(members, plan, error)
+            continue
+        section = _measure(members, plan, fit)
+        if number:
+            section.warnings.append(
+                f"The head lies elsewhere in {', '.join(section.paths)} than in this subject's other images, "
+                "so it is registered apart."
+            )
+        yield section
 
 
-def _gather(paths: list[Path], reading: Reading, plan: _Plan, inputs: list[Path]) -> tuple[list[_Group], LabelledImage]:
-    """Group the images, keeping only a small copy of each, so that memory does not grow with the study."""
-    groups: list[_Group] = []
-    for path, scan in zip(paths, read_study(paths, reading, math.nan), strict=True):
-        inputs += scan.files
-        group, same = _Group(scan.subject, {}), [g for g in groups if g.subject.casefold() == scan.subject.casefold()]
-        if plan.registered:
-            group = _group_by_position(group, [g for g in same if g.heads], scan, path)
-        elif same:
-            group = same[0]
-        if not group.paths:
-            groups.append(group)
-        group.paths[scan.method], group.units[scan.method] = path, scan.image.units
-        group.warnings += [f"{scan.method}: {note}" for note in scan.facts.notes]
-    return groups, scan
-
-
-def _group_by_position(new: _Group, others: list[_Group], scan: LabelledImage, path: Path) -> _Group:
-    from petgan.analysis.registration import RegistrationError, find_head, in_same_place
-
-    try:
-        head = find_head(without_padding(scan.image))
-    except RegistrationError as error:
-        return replace(new, failure=_failure(path, error))
-    group = next((other for other in others if in_same_place(other.heads[0], head)), new)
-    group.heads.append(head)
-    if others and group is new:
-        new.warnings.append(
-            f"{scan.method} lies elsewhere than this subject's other images, so it is registered apart."
-        )
-    return group
-
-
-def _failure(path: Path, error: Exception) -> str:
-    return (
-        f"{path}: registration to the brain atlas failed: {error}. "
+def _failed(scans: Sequence[_Scan], plan: Plan, error: Exception) -> _Section:
+    first = scans[0][0]
+    blank = {name: dict.fromkeys(plan.metrics, math.nan) for name in plan.labels.names.values()}
+    failure = (
+        f"{first.path}: registration to the brain atlas failed: {error}. "
         "Check that it is a brain with FDG-like uptake, or give your own regions with --labels."
     )
+    return _Section(first.subject, results={entry.method: blank for entry, _ in scans}, failure=failure)
 
 
-def _register(group: _Group) -> Registration | None:
-    from petgan.analysis.atlas import atlas_template
-    from petgan.analysis.registration import RegistrationError, mean_head, register
-
-    try:
-        registration = register(mean_head(group.heads), atlas_template())
-    except RegistrationError as error:
-        group.failure = _failure(next(iter(group.paths.values())), error)
-        return None
-    group.match, group.heads = registration.match, []
-    return registration
-
-
-def _measure_group(group: _Group, scans: Iterator[LabelledImage], plan: _Plan) -> None:
-    registration = _register(group) if group.heads else None
-    regions: dict[str, Region] = {}
-    for (method, path), scan in zip(group.paths.items(), scans, strict=True):
-        image = without_padding(scan.image) if plan.registered else scan.image
-        if group.failure:
-            regions = dict.fromkeys(plan.labels.names.values(), Region(np.empty((3, 0)), np.empty(0)))
-        elif not (regions and registration):
+def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | None) -> _Section:
+    section = _Section("", match=registration.match if registration else None, key=region_colours(plan.labels))
+    regions, clearest = None, None
+    for entry, scan in scans:
+        image, method = scan.image, entry.method
+        if regions is None or registration is None:
             regions = place(plan.labels, image, registration)
-        results = group.results[method] = measure(image, regions, plan.reference, plan.background)
-        if group.failure:
-            group.results[method] = {name: dict.fromkeys(metrics, math.nan) for name, metrics in results.items()}
-            continue
+        results = section.results[method] = measure(image, regions, plan.reference, plan.background)
         if not any(metrics["in_view"] for metrics in results.values()):
             raise PetganError(
-                f"{path}: none of the labels lies in this image. Labels are matched in patient coordinates; "
+                f"{entry.path}: none of the labels lies in this image. Labels are matched in patient coordinates; "
                 "if they are in MNI space, add --label-space mni."
             )
-        group.overlay = group.overlay or pixels_uri(draw_overlay(image, plan.labels, registration, plan.cuts))
-        group.warnings += [text for text in _doubts(results, plan) if text not in group.warnings]
+        section.subject = section.subject or entry.subject
+        section.paths[method], section.units[method] = entry.path, image.units
+        section.warnings += [f"{method}: {note}" for note in scan.facts.notes]
+        section.warnings += [text for text in _doubts(results, plan) if text not in section.warnings]
+        if clearest is None or graininess(results) < clearest[0]:
+            clearest = graininess(results), method, image
+    if len(set(section.units.values())) > 1:
+        units = ", ".join(f"{method}: {unit}" for method, unit in section.units.items())
+        section.warnings.append(f"The units differ ({units}). Compare ratio and CNR, not mean and SD.")
+    assert clearest is not None
+    _illustrate(section, *clearest, plan, registration)
+    return section
 
 
-def _doubts(results: dict[str, dict[str, float]], plan: _Plan) -> Iterator[str]:
+def _illustrate(
+    section: _Section, grain: float, method: str, image: Image, plan: Plan, registration: Registration | None
+) -> None:
+    section.shown = method
+    if plan.atlas and grain > _TOO_GRAINY:
+        image = smooth(replace(image, values=np.nan_to_num(image.values)), _DISPLAY_FWHM_MM)
+        section.shown += f", smoothed by {_DISPLAY_FWHM_MM:g} mm for this picture"
+    section.overlay = pixels_uri(draw_overlay(image, plan.labels, registration, ATLAS_CUTS if plan.atlas else None))
+
+
+def _doubts(results: Results, plan: Plan) -> Iterator[str]:
     if absent := [name for name, metrics in results.items() if metrics["in_view"] < MIN_IN_VIEW]:
         yield f"Empty or out of view, so left blank: {', '.join(absent)}."
     if partial := [f"{name} ({m['in_view']:.0%})" for name, m in results.items() if MIN_IN_VIEW <= m["in_view"] < 0.95]:
         yield f"Only partly in view: {', '.join(partial)}."
+    if plan.reference and all(math.isnan(metrics["ratio"]) for metrics in results.values()):
+        yield f"The ratio is left blank: '{plan.reference}' is out of view or cold. Choose a --reference-region."
     if plan.background and all(math.isnan(metrics["cnr"]) for metrics in results.values()):
         yield f"CNR is left blank: '{plan.background}' is out of view or has no noise."
 
 
-def _rows(group: _Group) -> Iterator[Row]:
-    for method, regions in group.results.items():
+def _rows(section: _Section) -> Iterator[Row]:
+    for method, regions in section.results.items():
         for region, metrics in regions.items():
-            yield from (Row(group.subject, method, region, metric, value) for metric, value in metrics.items())
+            yield from (Row(section.subject, method, region, metric, value) for metric, value in metrics.items())
