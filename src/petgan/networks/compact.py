@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv3d, linear
+from torch.nn.functional import conv2d, conv3d, linear
 
 CHANNELS = 5
 CONDITIONS = 9
@@ -48,6 +48,8 @@ class Convolution(nn.Module):
         weight = self.weight.view(len(self.weight), *self.kernel, -1)
         weight = (weight if input_gains is None else weight * input_gains).movedim(-1, 1)
         padding = [(size - step) // 2 for size, step in zip(self.kernel, self.stride, strict=True)]
+        if self.kernel[1:] == (1, 1):  # as 2D: on one thread, torch would take a slow path for this 3D kernel
+            return conv2d(features.flatten(3), weight[..., 0], None, 1, padding[:2]).unflatten(3, features.shape[3:])
         return conv3d(features, weight, None, self.stride, padding)
 
 

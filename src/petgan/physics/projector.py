@@ -200,14 +200,24 @@ class Resolution:
 
     def __init__(self, system: System, planes: int, fwhm_mm: float) -> None:
         geometry, sigma_mm = system.lattice.geometry, fwhm_mm / FWHM_PER_SIGMA
-        self._sharp = fwhm_mm <= 0
-        self._radial = gaussian_matrix(geometry.edges_mm[system.bins.start : system.bins.stop + 1], sigma_mm).to(
-            system.device
-        )
+        self._sharp, self._device = fwhm_mm <= 0, system.device
+        self._radial = gaussian_matrix(geometry.edges_mm[system.bins.start : system.bins.stop + 1], sigma_mm).numpy()
         self._axial = gaussian_matrix(np.arange(planes + 1) * geometry.plane_mm, sigma_mm).to(system.device)
+        self._bands: dict[tuple[int, bool], _SparseRows] = {}
 
     def forward(self, lines: Tensor) -> Tensor:
-        return lines if self._sharp else self._radial @ (lines @ self._axial.T)
+        return lines if self._sharp else self._along_bins(lines @ self._axial.T, adjoint=False)
 
     def back(self, lines: Tensor) -> Tensor:
-        return lines if self._sharp else self._radial.T @ (lines @ self._axial)
+        return lines if self._sharp else self._along_bins(lines @ self._axial, adjoint=True)
+
+    def _along_bins(self, lines: Tensor, adjoint: bool) -> Tensor:
+        """The radial kernel is a narrow band, so it goes into a sparse matrix, once for each view."""
+        views, bins, _ = lines.shape
+        if (views, adjoint) not in self._bands:
+            matrix = self._radial.T if adjoint else self._radial
+            band = np.nonzero(matrix)
+            lengths, weights = np.tile(np.bincount(band[0], minlength=bins), views), np.tile(matrix[band], views)
+            columns = (band[1] + bins * np.arange(views)[:, None]).ravel()
+            self._bands[views, adjoint] = _SparseRows.of(lengths, columns, weights, self._device)
+        return (self._bands[views, adjoint] @ lines.flatten(0, 1)).view(lines.shape)

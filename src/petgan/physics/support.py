@@ -113,7 +113,8 @@ def find_support(sinogram: Sinogram) -> Support | None:
         missed_mm = _missed_sources_mm(slabs, reach_mm, geometry)
         if not len(missed_mm):
             break
-        reach_mm = np.maximum(reach_mm, (missed_mm @ _NORMALS.T).max(0) + _MERGED_BINS * geometry.bin_mm)
+        # What is this faint may go on where it can no longer be told from noise, so it gets more room.
+        reach_mm = np.maximum(reach_mm, (missed_mm @ _NORMALS.T).max(0) + 4 * _MERGED_BINS * geometry.bin_mm)
     else:
         reach_mm[:] = geometry.field_radius_mm
     if not np.isfinite(reach_mm).all():
