@@ -51,7 +51,7 @@ class SinogramGeometry:
     @property
     def edges_mm(self) -> Coordinates:
         """The `bins + 1` radial boundaries."""
-        return self._radial_mm(np.arange(self.bins + 1) - 0.5)
+        return self._radial_mm(np.arange(-0.5, self.bins))
 
     @property
     def field_radius_mm(self) -> float:

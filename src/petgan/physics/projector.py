@@ -91,12 +91,12 @@ def _footprints(
     # A pixel's area, spread evenly over its shadow: the height of that shadow is the path length through it.
     path_mm = np.float32(pose.share * pixel_mm**2 / 2) / half_mm
     first_bin, view_row = first.astype(np.int32), np.arange(len(angles_rad), dtype=np.int32) * len(bins)
-    parts = []
+    parts: list[tuple[NDArray[np.int32], Array]] = []
     for step in range(max(int(np.ceil(high.max() - 1e-4)), 1)):
         overlap = np.minimum(high - step, 1) - (low if step == 0 else 0)
         index = first_bin + step
         overlap *= path_mm * (index.view(np.uint32) < len(bins))
-        parts.append((index + view_row, overlap))
+        parts.append((np.add(index, view_row), overlap.astype(np.float32, copy=False)))
     return parts
 
 
@@ -202,7 +202,7 @@ class Resolution:
         geometry, sigma_mm = system.lattice.geometry, fwhm_mm / FWHM_PER_SIGMA
         self._sharp, self._device = fwhm_mm <= 0, system.device
         self._radial = gaussian_matrix(geometry.edges_mm[system.bins.start : system.bins.stop + 1], sigma_mm).numpy()
-        self._axial = gaussian_matrix(np.arange(planes + 1) * geometry.plane_mm, sigma_mm).to(system.device)
+        self._axial = gaussian_matrix(centres_mm(planes + 1, geometry.plane_mm), sigma_mm).to(system.device)
         self._bands: dict[tuple[int, bool], _SparseRows] = {}
 
     def forward(self, lines: Tensor) -> Tensor:

@@ -56,8 +56,9 @@ def lattice_for(sinogram: Sinogram, grid: Grid) -> Lattice:
     entries = 0.8 * len(rows) * len(columns) * geometry.views * (1 + grid.pixel_mm / geometry.bin_mm)
     if entries * len(sinogram.poses) > MOST_ENTRIES:
         raise PetganError(
-            f"Pixels of {grid.pixel_mm:g} mm are too small for this scan: the object spans {len(columns)} x {len(rows)} "
-            f"of them, and the projector would pass its limit of {MOST_ENTRIES:,} entries. Give a larger --pixel-size."
+            f"Pixels of {grid.pixel_mm:g} mm are too small for this scan: the object spans "
+            f"{len(columns)} x {len(rows)} of them, and the projector would pass its limit of {MOST_ENTRIES:,} "
+            "entries. Give a larger --pixel-size."
         )
     return lattice
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 import nibabel as nib
 import numpy as np
@@ -40,10 +41,8 @@ def _atlas() -> tuple[Tensor, Tensor]:
     from scipy import ndimage
 
     folder = files("petgan") / "data" / "atlas"
-    maps = [
-        np.asarray(nib.Nifti1Image.load(str(folder / f"icbm152_{name}.nii.gz")).dataobj.get_unscaled())
-        for name in ("grey", "white")
-    ]  # type: ignore[union-attr]
+    images: list[Any] = [nib.load(str(folder / f"icbm152_{name}.nii.gz")) for name in ("grey", "white")]
+    maps = [image.dataobj.get_unscaled() for image in images]
     tissue = np.pad(np.stack([m.T for m in maps]), [(0, 0)] + [(_PADDING, _PADDING)] * 3).astype(np.float32) / 255
     brain = ndimage.gaussian_filter(tissue[:, ::2, ::2, ::2].sum(0), 1.5) > 0.3
     brain = ndimage.binary_fill_holes(ndimage.maximum_filter(brain, 5))

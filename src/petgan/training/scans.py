@@ -73,7 +73,7 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
     axes = [centres_mm(geometry.planes * slices, geometry.plane_mm / slices)]
     axes += [centres_mm(count * fine, pixel_mm / fine) for count in (rows, columns)]
     phantom = source(axes, rng)
-    # Users state the resolution only roughly, which makes sharp edges ring unless the generator has learnt to expect it.
+    # Users state the resolution only roughly. Sharp edges then ring, unless the generator has learnt to expect it.
     misstated = rng.random() < (0.6 if source is inserts else 0.2)
     error_mm = rng.choice((-1.3, 1.3)) * math.sqrt(rng.random()) if misstated else rng.normal(0, 0.15)
     true_psf_mm = max(setup.psf_fwhm_mm + error_mm, 0)
@@ -101,7 +101,7 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
 
 def level_weight(level: Array) -> Array:
     """Makes errors relative to the activity nearby, so that hot organs do not drown the rest."""
-    return 2 / (1 + level**2)
+    return np.divide(2, 1 + level**2)
 
 
 def _difficulty(volumes: Array) -> float:
