@@ -62,6 +62,15 @@ def test_an_interruption_while_publishing_is_undone(tmp_path, monkeypatch, faili
     assert tree(tmp_path) == {"a": "old", "b.json": "old"}
 
 
+def test_a_lone_file_is_never_absent(tmp_path, monkeypatch):
+    fill(tmp_path, {"a": "old"})
+    seen, move = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda *pair: (move(*pair), seen.append((tmp_path / "a").read_text())))
+    with output_file(tmp_path / "a", overwrite=True) as file:
+        file.write_text("new")
+    assert seen == ["new"]
+
+
 def test_an_input_is_never_replaced(tmp_path):
     fill(tmp_path, {"a": "input"})
     with (

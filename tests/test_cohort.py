@@ -1,10 +1,12 @@
 import csv
 import errno
 import os
+import socket
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 from ball_scan import SMALL, ball_and_level, petgan, write_scan
 
 from petgan.errors import PetganError
-from petgan.workflows import result
+from petgan.workflows import cluster, result
 from petgan.workflows.jobs import plan
 from petgan.workflows.reconstruct_options import ReconstructOptions
 
@@ -113,28 +115,66 @@ def test_dask_survives_a_killed_worker(scans, tmp_path):
     petgan(*command, tmp_path / "local")
     loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     with ExitStack() as stack:
-        cluster = stack.enter_context(distributed.LocalCluster(n_workers=0, **loopback))
-        worker = ("distributed.cli.dask_worker", cluster.scheduler_address, "--host", "127.0.0.1", "--nthreads", 1)
+        local = stack.enter_context(distributed.LocalCluster(n_workers=0, **loopback))
+        worker = ("distributed.cli.dask_worker", local.scheduler_address, "--host", "127.0.0.1", "--nthreads", 1)
         worker += ("--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--name")
         workers = {name: stack.enter_context(running(*worker, name)) for name in ("a", "b")}
-        wait_for(lambda: len(cluster.scheduler.workers) == 2)
+        wait_for(lambda: len(local.scheduler.workers) == 2)
         client = stack.enter_context(
-            running("petgan", *command, tmp_path / "dask", "--scheduler", cluster.scheduler_address)
+            running("petgan", *command, tmp_path / "dask", "--scheduler", local.scheduler_address)
         )
         wait_for(lambda: list((tmp_path / "dask").glob("s*")))
-        busiest = max(cluster.scheduler.workers.values(), key=lambda state: len(state.processing))
+        busiest = max(local.scheduler.workers.values(), key=lambda state: len(state.processing))
         assert busiest.processing
         workers[busiest.name].kill()
         assert client.wait(300) == 0
     np.testing.assert_allclose(images(tmp_path / "dask"), images(tmp_path / "local"), atol=1e-4)
 
 
-def test_scans_of_one_name_are_told_apart_by_their_folders(tmp_path):
-    scans = [write_scan(tmp_path / name / "pet/scan.hs") for name in ("ann", "bob")]
-    assert [job.tasks[0].folder.name for job in plan(scans, tmp_path, ReconstructOptions())] == [
-        "ann_pet_scan",
-        "bob_pet_scan",
-    ]
+def test_an_absent_scheduler_is_refused(scans, tmp_path, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr(cluster, "CONNECT_TIMEOUT_S", 0.3)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for scheduler in (tmp_path / "absent.json", f"tcp://127.0.0.1:{deaf.getsockname()[1]}"):
+            done = petgan("reconstruct", *scans, "-o", tmp_path / "out", "--scheduler", scheduler)
+            assert (done.exit_code, set(statuses(tmp_path / "out"))) == (1, {"pending"})
+            assert "no Dask scheduler answers" in done.stderr
+
+
+def test_later_runs_add_to_a_cohort(scans, tmp_path):
+    out = tmp_path / "out"
+    petgan("reconstruct", *scans[:2], "-o", out, *SMALL, "--method", "fbp,osem")
+    assert petgan("reconstruct", scans[2], "-o", out, *SMALL, "--method", "osem-psf", "--label", "a/b").exit_code == 0
+    assert (out / "s3/a_b/image.nii.gz").exists()
+    assert statuses(out) == ["done"] * 5
+
+
+def test_no_result_is_hidden_under_another(scans, tmp_path):
+    petgan("reconstruct", *scans[:2], "-o", tmp_path / "many", *QUICK)
+    petgan("reconstruct", scans[0], "-o", tmp_path / "one", *QUICK)
+    for out, what in (("many", "method"), ("one", "scan")):
+        done = petgan("reconstruct", *scans, "-o", tmp_path / out, "--method", "fbp,osem", "--overwrite")
+        assert f"holds results of one {what}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("paths", "subjects"),
+    [
+        (["input.hs"], ["input"]),
+        (["ann/pet/scan.hs"], ["ann"]),
+        (["ann/debug/emis_00.hs", "bob/debug/emis_00.hs"], ["ann", "bob"]),
+        (["ann/rest.hs", "bob/rest.hs", "bob/stress.hs"], ["ann_rest", "bob_rest", "stress"]),
+        (["ann/emis_00.hs", "ann/emis_01.hs"], ["emis_00", "emis_01"]),
+    ],
+)
+def test_default_subjects(tmp_path, monkeypatch, paths, subjects):
+    monkeypatch.chdir(tmp_path)
+    jobs = plan([write_scan(Path(path)) for path in paths], Path("out"), ReconstructOptions())
+    assert [job.tasks[0].options.subject for job in jobs] == subjects
+
+
+def test_several_scans_are_never_filed_as_one_patient(scans, tmp_path):
     with pytest.raises(PetganError, match="as one patient"):
         plan(scans, tmp_path, ReconstructOptions(like=tmp_path))
 

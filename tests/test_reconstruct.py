@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from ball_scan import BALL_LPS_MM, SMALL, ball_and_level, petgan, write_scan
 
 import petgan as api
-from petgan.workflows import result
+from petgan.workflows import demo, result
 
 FILES = ["dicom", "image.json", "image.nii.gz", "preview.png"]
 QUICK = (*SMALL, "--method", "fbp")
@@ -18,7 +20,7 @@ QUICK = (*SMALL, "--method", "fbp")
 
 @pytest.fixture
 def scan(tmp_path):
-    return write_scan(tmp_path / "in" / "scan.hs")
+    return write_scan(tmp_path / "in" / "ball.hs")
 
 
 def names(folder):
@@ -40,7 +42,7 @@ def test_position_and_scale(scan, tmp_path, method):
     assert centre == pytest.approx(BALL_LPS_MM, abs=0.7)
     assert level == pytest.approx(1, abs=0.04)
     facts = sidecar(tmp_path / "out")
-    assert (facts["Subject"], facts["Method"], facts["Matrix"]) == ("scan", method, [48, 48, 9])
+    assert (facts["Subject"], facts["Method"], facts["Matrix"]) == ("ball", method, [48, 48, 9])
     assert f"misfit   {facts['DataMisfit']:.2f}" in done.stdout
 
 
@@ -54,6 +56,12 @@ def test_module_1_is_a_method_of_its_own(scan, tmp_path):
     petgan("reconstruct", scan, "-o", tmp_path / "out", *SMALL, "--modules", 1)
     facts = sidecar(tmp_path / "out")
     assert (facts["Method"], len(facts["Weights"]["SHA256"])) == ("gan-module-1", 64)
+
+
+def test_options_without_effect_are_named_and_not_recorded(scan, tmp_path):
+    done = petgan("reconstruct", scan, "-o", tmp_path / "out", *QUICK, "--iterations", 9, "--cutoff", 0.5)
+    assert "No effect on fbp: --iterations." in done.stdout
+    assert {"cutoff", "iterations"} & sidecar(tmp_path / "out")["Settings"].keys() == {"cutoff"}
 
 
 def test_an_empty_sinogram_gives_zeros(tmp_path):
@@ -128,12 +136,12 @@ def test_bad_data_are_refused(scan, tmp_path, damage):
     damage(scan.with_suffix(".s"))
     done = petgan("reconstruct", scan, "-o", tmp_path / "out")
     assert (done.exit_code, names(tmp_path)) == (1, ["in"])
-    assert "scan." in done.stderr
+    assert "ball." in done.stderr
 
 
 def test_an_occupied_folder_is_refused(scan):
     done = petgan("reconstruct", scan, "-o", scan.parent)
-    assert (done.exit_code, names(scan.parent)) == (1, ["scan.hs", "scan.s"])
+    assert (done.exit_code, names(scan.parent)) == (1, ["ball.hs", "ball.s"])
     assert "--overwrite" in done.stderr
 
 
@@ -152,6 +160,22 @@ def test_the_api_gives_what_the_command_writes(scan, tmp_path):
     np.testing.assert_array_equal(image.values, api.read_image(tmp_path / "out").values)
 
 
+def test_every_public_name_is_documented():
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
+    assert [name for name in api.__all__ if not re.search(rf"`{getattr(api, name).__name__}\b", page)] == []
+
+
+def test_the_demo_compares_all_methods(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "PLANES", 5)
+    done = petgan("demo", "-o", tmp_path)
+    assert {"comparison.png", "scan.hs", "truth.nii.gz"} < set(names(tmp_path))
+    truth = nib.load(tmp_path / "truth.nii.gz").get_fdata()
+    for method in ("fbp", "osem", "osem-psf", "gan"):
+        error = np.linalg.norm(nib.load(tmp_path / method / "image.nii.gz").get_fdata() - truth) / np.linalg.norm(truth)
+        assert error < 0.5
+        assert re.search(rf"{method} +{error:.1%}", done.stdout)
+
+
 def imported_by(*arguments):
     command = [sys.executable, "-X", "importtime", "-m", "petgan", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
@@ -162,15 +186,9 @@ def test_help_imports_nothing_heavy():
     assert {"typer", "numpy", "torch"} & imported_by("--help") == {"typer"}
 
 
-def test_reconstruction_imports_only_what_it_needs(scan, tmp_path):
+def test_the_process_imports_only_what_it_needs_and_gives_the_same_image(scan, tmp_path):
     modules = imported_by("reconstruct", scan, "-o", tmp_path / "out", *SMALL)
-    assert {
-        "torch",
-        "matplotlib",
-        "scipy.ndimage",
-        "scipy.sparse",
-        "SimpleITK",
-        "torch._dynamo",
-        "sympy",
-    } & modules == {"torch"}
-    assert names(tmp_path / "out") == FILES
+    heavy = {"torch", "matplotlib", "scipy.ndimage", "scipy.sparse", "SimpleITK", "torch._dynamo", "sympy", "requests"}
+    assert heavy & modules == {"torch"}
+    image = api.reconstruct(scan, api.ReconstructOptions(matrix=48, pixel_mm=4)).image
+    np.testing.assert_allclose(api.read_image(tmp_path / "out").values, image.values, atol=1e-4)

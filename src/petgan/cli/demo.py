@@ -34,6 +34,6 @@ def demo(
     console.print(f"{'method':<10}{'error':>7}{'misfit':>8}  settings", style="bold")
     for score in scores:
         console.print(f"{score.method:<10}{score.error:>7.1%}{score.misfit:>8.2f}  {score.settings}")
-    console.print("The error is relative RMS against the truth, which also chose the filters.")
+    console.print("The error is relative RMS against the truth, which also chose the other methods' settings.")
     console.print("The brain is a warped copy of the atlas that the weights were trained on: a show, not a test.")
     console.print(f"Look at {out / 'comparison.png'}. Then try: petgan reconstruct {out / 'scan.hs'} -o my-result")

@@ -24,7 +24,7 @@ from petgan.workflows.load_options import LoadOptions
 from petgan.workflows.reconstruct_options import ReconstructOptions
 
 if TYPE_CHECKING:
-    from petgan.workflows.cohort import Outcome
+    from petgan.workflows.record import Outcome
 
 POOR_FIT = 1.5  # a misfit above this is pointed out
 _MOST_NOTES = 12
@@ -113,15 +113,23 @@ def reconstruct(
         load=options,
         correct=correction_options(correct, skull, turn, reference_frame),
     )
-    methods = [name for names in method or () for name in names.split(",")]
+    methods = [name.strip().lower() for names in method or [asked.method] for name in names.split(",")]
 
-    from petgan.workflows.cohort import Status, reconstruct_cohort
+    from petgan.networks.sources import is_remote, locate
+    from petgan.workflows.cohort import reconstruct_cohort
+    from petgan.workflows.record import Status
+
+    if weights and is_remote(weights) and Method.GAN in methods:
+        with progress("Downloading the weights") as advance:
+            locate(weights, sha256, advance)
+    if scheduler:
+        console.print(f"Sending the scans to {scheduler}, where they wait for free workers.")
 
     def report(outcome: Outcome) -> None:
         if outcome.folder != out:
             console.print(_line(outcome), style="red" if outcome.status == Status.FAILED else None)
 
-    with progress("Reconstructing" + " on Dask" * bool(scheduler)) as advance:
+    with progress("Reconstructing") as advance:
         outcomes = reconstruct_cohort(
             _expanded(inputs),
             out,
@@ -132,6 +140,8 @@ def reconstruct(
             progress=advance,
             report=report,
         )
+    if unused := asked.unused_flags(methods):
+        console.print(f"No effect on {' or '.join(methods)}: {', '.join(unused)}.", style="yellow")
     if outcomes[0].folder == out:
         _summarise_scan(outcomes[0])
     else:
@@ -155,7 +165,7 @@ def _summarise_scan(outcome: Outcome) -> None:
         raise PetganError(outcome.message)
     size, voxel = (" x ".join(f"{n:.4g}" for n in facts[key]) for key in ("Matrix", "VoxelSize"))
     counts = "".join(f", {facts[key]} {key.lower()}" for key in ("Frames", "Beds") if facts[key] > 1)
-    psf_mm, misfit = facts["Settings"]["psf_fwhm_mm"], facts["DataMisfit"]
+    psf_mm, misfit = facts["Settings"].get("psf_fwhm_mm", 0), facts["DataMisfit"]
     verdict = (
         "the image does not explain the data; check geometry and corrections" if misfit > POOR_FIT else "1 is the noise"
     )
@@ -175,7 +185,7 @@ def _summarise_cohort(outcomes: list[Outcome], out: Path) -> None:
     line = f"{out}: {tally['done']} done, {tally['kept']} kept from an earlier run, {tally['failed']} failed."
     if tally["failed"]:
         failed = ", ".join(dict.fromkeys(outcome.subject for outcome in outcomes if not outcome.summary))
-        raise PetganError(f"{line} Failed: {failed}. cohort.csv gives the causes; mend them and run this again.")
+        raise PetganError(f"{line} Failed: {failed}. Mend the causes above and run this again.")
     console.print(line, style="bold")
 
 

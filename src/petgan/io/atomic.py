@@ -113,7 +113,8 @@ def _merge(new: Path, folder: Path, old: Path, stale: list[Path], inputs: Iterab
             raise PetganError(f"{target}: is an input of this run, and would be replaced. Give another place with -o.")
     if not old.is_dir():  # another run finished first and cleared this one's staging folder
         raise PetganError(f"{folder}: another run wrote here at the same time. Give each run its own output.")
-    moves = [(target, old / str(n)) for n, target in enumerate(replaced)] + arrivals
+    lone = len(arrivals) == 1 and not stale  # one rename then does it all, and not even a kill can split that
+    moves = [(target, old / str(n)) for n, target in enumerate(replaced) if not lone] + arrivals
     begun = 0
     try:
         for source, target in moves:
@@ -123,6 +124,6 @@ def _merge(new: Path, folder: Path, old: Path, stale: list[Path], inputs: Iterab
     except BaseException:
         for source, target in reversed(moves[:begun]):
             with suppress(OSError):
-                if not source.exists():
+                if not lone and not source.exists():
                     target.replace(source)
         raise

@@ -66,6 +66,7 @@ class SeriesLabel:
     method: str  # such as "OSEM2D 4i14s"
     kernel: str  # such as "XYZ Gauss4.00"
     number: int
+    name: str | None = None  # the user's own name for the method
     whole_body: bool = False
     comment: str = ""
 
@@ -185,7 +186,7 @@ def _series(infos: Sequence[ScanInfo], label: SeriesLabel) -> dict[str, Any]:
         Manufacturer="petgan",
         ManufacturerModelName=dicom_text(info.scanner, 64) if info.scanner else None,
         SoftwareVersions=f"petgan {__version__}",
-        SeriesDescription=dicom_text(f"RESEARCH petgan {label.method}", 64),
+        SeriesDescription=dicom_text(f"RESEARCH petgan {label.name or label.method}", 64),
         ProtocolName="petgan",
         ImageComments=dicom_text(f"Research output, not for clinical use. {undated}{label.comment}", 10240),
         SeriesNumber=label.number,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from petgan.errors import PetganError
 from petgan.recon.settings import Progress
-from petgan.workflows.cohort import Outcome, Report, Status, outcome_of, run_jobs, unfinished
+from petgan.workflows.cohort import Report, outcome_of, run_jobs, unfinished
 from petgan.workflows.failures import explain
 from petgan.workflows.jobs import Job, anchored
+from petgan.workflows.record import Outcome, Status
 
 CONNECT_TIMEOUT_S = 15
 
@@ -24,6 +27,8 @@ def run_on_cluster(
         raise PetganError("--scheduler: Dask is not installed. Run: pip install 'dask[distributed]'") from None
     where = "scheduler_file" if scheduler.lower().endswith(".json") else "address"
     try:
+        if where == "scheduler_file":
+            _await_file(Path(scheduler))
         client = Client(**{where: scheduler}, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:
         raise PetganError(
@@ -44,6 +49,15 @@ def run_on_cluster(
                 report(outcome)
             if progress:
                 progress(done / len(jobs))
+
+
+def _await_file(path: Path) -> None:
+    """A scheduler that was started a moment ago is still to write it. Dask itself would wait without end."""
+    deadline = time.monotonic() + CONNECT_TIMEOUT_S
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise FileNotFoundError(path)
+        time.sleep(0.1)
 
 
 def _work(job: Job, overwrite: bool) -> list[Outcome]:

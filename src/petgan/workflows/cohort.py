@@ -5,44 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 from petgan.errors import PetganError
-from petgan.io.atomic import check_folder, clear_remains, contents, output_file
-from petgan.io.tables import write_csv
+from petgan.io.atomic import check_folder, clear_remains, contents
 from petgan.recon.settings import Progress
 from petgan.workflows.failures import explain
-from petgan.workflows.jobs import RECORD, Job, Task, is_manifest, plan
+from petgan.workflows.jobs import Job, Task, plan
+from petgan.workflows.naming import RECORD
 from petgan.workflows.progress import part
 from petgan.workflows.reconstruct import Prepared, engine, prepare, solve
 from petgan.workflows.reconstruct_options import ReconstructOptions
+from petgan.workflows.record import Outcome, Status, update_record
 from petgan.workflows.result import Result
-
-_RECORD_COLUMNS = ("subject", "method", "status", "misfit", "folder", "source", "message", "record_version")
-
-
-class Status(StrEnum):
-    DONE = "done"
-    KEPT = "kept"  # an earlier run finished it
-    FAILED = "failed"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What became of one scan by one method."""
-
-    source: Path
-    subject: str
-    method: str
-    folder: Path
-    status: Status
-    message: str = ""  # why it failed
-    summary: dict[str, Any] | None = None  # as in `image.json`
-
 
 Report = Callable[[Outcome], None]
 
@@ -63,15 +41,11 @@ def reconstruct_cohort(
     A scan that fails gives a failed outcome and the rest go on. Results that an earlier run finished are kept.
     `report` is called with each outcome as it is settled.
     """
-    paths, folder = [Path(source) for source in sources], Path(out)
-    jobs = plan(paths, folder, options or ReconstructOptions(), methods)
-    tasks = [task for job in jobs for task in job.tasks]
-    cohort = len(tasks) > 1 or any(map(is_manifest, paths))
-    if cohort:
-        _open_record(folder, overwrite)
-    else:
-        check_folder(folder, overwrite)
-    outcomes: dict[Path, Outcome] = {}
+    folder = Path(out)
+    jobs = plan([Path(source) for source in sources], folder, options or ReconstructOptions(), methods)
+    outcomes = {task.folder: outcome_of(job, task, Status.PENDING) for job in jobs for task in job.tasks}
+    cohort = folder not in outcomes
+    check_folder(folder, overwrite or (folder / RECORD).is_file())
 
     def settle(outcome: Outcome) -> None:
         outcomes[outcome.folder] = outcome
@@ -79,16 +53,19 @@ def reconstruct_cohort(
             report(outcome)
 
     jobs = [job for job in (unfinished(job, overwrite, settle) for job in jobs) if job.tasks]
-    if scheduler and jobs:
-        from petgan.workflows.cluster import run_on_cluster
-
-        run_on_cluster(jobs, overwrite, scheduler, settle, progress)
-    else:
-        run_jobs(jobs, overwrite, settle, progress)
-    ordered = [outcomes[task.folder] for task in tasks]
     if cohort:
-        _write_record(folder, ordered)
-    return ordered
+        update_record(folder, outcomes.values())
+    try:
+        if scheduler and jobs:
+            from petgan.workflows.cluster import run_on_cluster
+
+            run_on_cluster(jobs, overwrite, scheduler, settle, progress)
+        else:
+            run_jobs(jobs, overwrite, settle, progress)
+    finally:
+        if cohort and jobs:
+            update_record(folder, outcomes.values())
+    return list(outcomes.values())
 
 
 def outcome_of(job: Job, task: Task, status: Status, message: str = "", summary: Any = None) -> Outcome:
@@ -175,22 +152,3 @@ def _message(job: Job, error: Exception) -> str:
 
 def _nearest_folder(path: Path) -> Path:
     return next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
-
-
-def _open_record(folder: Path, overwrite: bool) -> None:
-    """The record marks a folder as a cohort's, which a rerun may add to."""
-    record = folder / RECORD
-    if not record.is_file():
-        check_folder(folder, overwrite)
-        _write_record(folder, [])
-    elif not record.read_bytes().startswith(",".join(_RECORD_COLUMNS).encode()):
-        raise PetganError(f"{record}: is not the record that petgan keeps there. Rename it, or give another -o.")
-
-
-def _write_record(folder: Path, outcomes: Sequence[Outcome]) -> None:
-    rows = []
-    for o in outcomes:
-        misfit, place = (o.summary or {}).get("DataMisfit"), o.folder.relative_to(folder).as_posix()
-        rows.append((o.subject, o.method, o.status.value, misfit, place, o.source.name, o.message, 1))
-    with output_file(folder / RECORD, overwrite=True) as path:
-        write_csv(path, _RECORD_COLUMNS, rows)

@@ -9,30 +9,30 @@ from pathlib import Path
 import numpy as np
 
 from petgan.analysis.comparison import draw_comparison
+from petgan.analysis.tuning import tune
 from petgan.geometry import Array
 from petgan.image import Image
 from petgan.io.atomic import output_folder
 from petgan.io.nifti import write_nifti
 from petgan.io.stir import write_stir
-from petgan.physics.blur import blur
-from petgan.recon.settings import Filter, Method, Progress
+from petgan.recon.settings import Method, Progress, Settings
 from petgan.scanners import find_scanner
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
-from petgan.simulation.settings import BrainSettings
 from petgan.simulation.subjects import Subject
 from petgan.workflows.progress import part
 from petgan.workflows.reconstruct import engine, prepare, solve
 from petgan.workflows.reconstruct_options import ReconstructOptions
 
-PLANES = 21
+PLANES = 81
 TRUES_PER_PLANE = 300_000
-_FILTERS_MM = (0, 2, 3, 4, 5, 6, 7, 8, 10)
 _NAMES = {Method.FBP: "FBP", Method.OSEM: "OSEM", Method.OSEM_PSF: "OSEM-PSF", Method.GAN: "Modular GAN"}
 
 
 @dataclass(frozen=True)
 class DemoScore:
+    """How one method did on the simulated scan."""
+
     method: Method
     settings: str
     error: float  # RMS of image minus truth, over the truth's RMS
@@ -44,11 +44,11 @@ def demo(
 ) -> list[DemoScore]:
     """Write the scan, its truth, a result folder for each method and `comparison.png`.
 
-    The other methods get the Gaussian filter that suits them best, chosen with the truth in hand.
+    The other methods get the iterations and filters that suit them best, chosen with the truth in hand.
     """
-    common = ReconstructOptions(device=device, subject="demo", matrix=128, filter=Filter.RAMP)
+    common = ReconstructOptions(device=device, subject="demo", matrix=128)
     with output_folder(Path(out), overwrite) as folder:
-        engine(common)
+        device, _ = engine(common)
         subject = _simulate(folder / "scan.hs")
         scan = prepare(folder / "scan.hs", common)
         truth = subject.truth(scan.grid)
@@ -56,12 +56,16 @@ def demo(
         scores, panels = [], []
         for number, (method, name) in enumerate(_NAMES.items(), 1):
             options, told = replace(common, method=method), part(progress, number / 5, (number + 1) / 5)
-            result, settings = solve(scan, options, told), "nothing tuned"
+            settings = "nothing tuned"
             if method != Method.GAN:
-                fwhm_mm = _best_filter_mm(result.image, truth)
-                result = solve(scan, replace(options, post_filter_mm=fwhm_mm))
-                passes = "ramp" if method == Method.FBP else f"{options.subsets} x {options.iterations}"
-                settings = f"{passes}, {fwhm_mm:g} mm filter"
+                start = Settings(method, scan.psf_fwhm_mm, device=device)
+                best, _ = tune(scan.frames[0][0], scan.grid, start, truth.values[::-1])  # planes count toward the feet
+                options = replace(
+                    options, filter=best.filter, iterations=best.iterations, post_filter_mm=best.post_filter_mm
+                )
+                passes = best.filter if method == Method.FBP else f"{best.subsets} x {best.iterations}"
+                settings = f"{passes}, {f'{best.post_filter_mm:g} mm' if best.post_filter_mm else 'no'} filter"
+            result = solve(scan, options, told)
             result.save(folder / method)
             scores.append(DemoScore(method, settings, _error(result.image.values, truth), result.misfits[0]))
             panels.append((f"{name}\n{settings}", f"error {scores[-1].error:.1%}", result.image))
@@ -72,7 +76,7 @@ def demo(
 def _simulate(header: Path) -> Subject:
     scanner, rng = find_scanner("horizon"), np.random.default_rng(0)
     geometry = replace(scanner.geometry(), planes=PLANES)
-    subject = brain(geometry, rng, BrainSettings()).subject()
+    subject = brain(geometry, rng).subject()
     protocol = Protocol(geometry, scanner.resolution_fwhm_mm, TRUES_PER_PLANE * PLANES, 0.3, 0.2)
     write_stir(header, subject.scan(protocol, rng).corrected)
     return subject
@@ -80,7 +84,3 @@ def _simulate(header: Path) -> Subject:
 
 def _error(values: Array, truth: Image) -> float:
     return float(np.linalg.norm(values - truth.values) / np.linalg.norm(truth.values))
-
-
-def _best_filter_mm(image: Image, truth: Image) -> float:
-    return min(_FILTERS_MM, key=lambda fwhm_mm: _error(blur(image.values, fwhm_mm, image.voxel_mm), truth))

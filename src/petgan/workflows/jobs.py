@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +14,16 @@ from typing import Any, TypeVar
 from petgan import __version__
 from petgan.errors import PetganError
 from petgan.io.manifest import SUFFIXES, read_manifest
+from petgan.networks.sources import shipped_weights
 from petgan.recon.settings import Method
 from petgan.workflows.load import identify
+from petgan.workflows.naming import distinct_subjects, folder_name
 from petgan.workflows.reconstruct_options import ReconstructOptions
+from petgan.workflows.record import read_record
 
-RECORD = "cohort.csv"
 _FILE_COLUMNS = ("norm", "acf", "mu_map", "background", "randoms", "scatter", "e7_folder")
-_COLUMNS = ("subject", *_FILE_COLUMNS, "frames", "calibration", "psf_fwhm", "like")
-_RESERVED = re.compile(rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|{re.escape(RECORD)}", re.IGNORECASE)
+_NUMBER_COLUMNS = ("calibration", "keep", "psf_fwhm")
+_COLUMNS = ("subject", "like", "frames", "patient_position", *_FILE_COLUMNS, *_NUMBER_COLUMNS)
 _Options = TypeVar("_Options")
 
 
@@ -73,22 +74,21 @@ def plan(sources: Sequence[Path], out: Path, options: ReconstructOptions, method
     if options.label and len(variants) > 1:
         raise PetganError("--label: names one method, but there are several. Run them one by one.")
     entries = _entries(sources, options)
-    several = len(entries) > 1 or any(map(is_manifest, sources))
     for flag, value in (("--subject", options.subject), ("--like", options.like)):
         if value and len(entries) > 1:
             raise PetganError(f"{flag}: would file several scans as one patient. Use a manifest's {flag[2:]} column.")
+    by_subject, by_method = _levels(out, len(entries) > 1 or any(map(is_manifest, sources)), len(variants) > 1)
+    subjects = distinct_subjects(*zip(*((e.source, e.name, e.options.subject) for e in entries), strict=True))
     jobs = []
-    for entry, subject in zip(entries, _subjects(entries), strict=True):
-        home = out / _folder_name(subject) if several else out
-        tasks = []
+    for entry, subject in zip(entries, subjects, strict=True):
+        home = out / folder_name(subject) if by_subject else out
+        together: list[Task] = []
+        apart: list[Task] = []  # FBP cannot model a head's turn, so its data are corrected in another way
         for method in variants:
             own = replace(entry.options, method=method, subject=subject)
-            tasks.append(Task(own, home / own.method_name if len(variants) > 1 else home, _stamp(entry.files, own)))
-        apart = [
-            task for task in tasks if options.correct.motion and task.options.method == Method.FBP
-        ]  # models no turn
-        groups = ([task for task in tasks if task not in apart], apart)
-        jobs += [Job(entry.source, tuple(group)) for group in groups if group]
+            task = Task(own, home / folder_name(own.method_name) if by_method else home, _stamp(entry.files, own))
+            (apart if own.correct.motion and method == Method.FBP else together).append(task)
+        jobs += [Job(entry.source, tuple(tasks)) for tasks in (together, apart) if tasks]
     return jobs
 
 
@@ -98,13 +98,29 @@ def anchored(options: _Options) -> _Options:
     for name, value in vars(options).items():
         if isinstance(value, Path):
             changes[name] = value.absolute()
-        elif name == "weights" and value and os.path.isfile(value):  # noqa: PTH113
+        elif name == "weights" and value and value not in shipped_weights() and os.path.exists(value):  # noqa: PTH110
             changes[name] = str(Path(value).absolute())
         elif name == "tasks":
             changes[name] = tuple(map(anchored, value))
         elif name in ("options", "load"):
             changes[name] = anchored(value)
     return replace(options, **changes)  # type: ignore[type-var]
+
+
+def _levels(out: Path, by_subject: bool, by_method: bool) -> tuple[bool, bool]:
+    """Whether subjects and methods get subfolders. A cohort keeps its levels, as a result would hide those under it."""
+    rows = [row for row in read_record(out) if (out / row["folder"]).is_dir()]
+    if rows:
+        has_methods = all(Path(row["folder"]).name == folder_name(row["method"]) for row in rows)
+        has_subjects = len(Path(rows[0]["folder"]).parts) > has_methods
+    elif (out / "image.json").exists():
+        has_subjects = has_methods = False
+    else:
+        return by_subject, by_method
+    for asked, present, what in ((by_subject, has_subjects, "scan"), (by_method, has_methods, "method")):
+        if asked and not present:
+            raise PetganError(f"{out}: holds results of one {what}, with no subfolder for others. Give another -o.")
+    return has_subjects, has_methods
 
 
 def _entries(sources: Sequence[Path], options: ReconstructOptions) -> list[_Entry]:
@@ -131,7 +147,7 @@ def _rows(manifest: Path, options: ReconstructOptions) -> Iterable[tuple[Path, R
             if name in row
         }
         try:
-            numbers = {name: _number(name, row[name]) for name in ("calibration", "psf_fwhm") if name in row}
+            numbers = {name: _number(name, row[name]) for name in _NUMBER_COLUMNS if name in row}
             cells: dict[str, Any] = row | paths | numbers
             source = cells.pop("input")
             if "psf_fwhm" in cells:
@@ -149,33 +165,6 @@ def _number(column: str, text: str) -> float:
         return float(text.replace(",", "."))
     except ValueError:
         raise PetganError(f"the {column} '{text}' is not a number. Write one such as 4.5, without a unit.") from None
-
-
-def _subjects(entries: Sequence[_Entry]) -> list[str]:
-    """The subjects as given, else the files' names, with as many parent folders as tell them apart."""
-    names = [entry.options.subject or entry.name for entry in entries]
-    parents = [list(entry.source.absolute().parent.parts[1:]) for entry in entries]
-    while True:
-        counts = Counter(_folder_name(name).casefold() for name in names)
-        clashes = [n for n, name in enumerate(names) if counts[_folder_name(name).casefold()] > 1]
-        if not clashes:
-            return names
-        free = [n for n in clashes if parents[n] and not entries[n].options.subject]
-        if not free:
-            n = clashes[0]
-            raise PetganError(
-                f"{entries[n].source}: shares the subject '{entries[n].options.subject or entries[n].name}' with "
-                "another scan. Give each its own in a manifest with the columns input,subject."
-            )
-        for n in free:
-            names[n] = f"{parents[n].pop()}_{names[n]}"
-
-
-def _folder_name(subject: str) -> str:
-    """One path component that every system accepts."""
-    name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", subject).strip(". ")
-    name = name.encode(errors="replace")[:120].decode(errors="ignore")
-    return f"_{name}" if not name or _RESERVED.fullmatch(name) else name
 
 
 def _stamp(files: Iterable[Path], options: ReconstructOptions) -> str:

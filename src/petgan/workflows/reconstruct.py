@@ -25,8 +25,9 @@ from petgan.recon.correction_settings import MOTION_FRAME_S
 from petgan.recon.settings import Method, Progress, Settings
 from petgan.sinogram import ScanInfo, Sinogram
 from petgan.workflows.load import Scan, identify, load_scan
+from petgan.workflows.naming import default_subject
 from petgan.workflows.progress import part
-from petgan.workflows.reconstruct_options import ReconstructOptions
+from petgan.workflows.reconstruct_options import ReconstructOptions, uses
 from petgan.workflows.result import Result
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 MAX_VOXELS = 400_000_000  # in one frame
 UNKNOWN_PSF_BINS = 1.5  # cautious, as too wide a kernel rings
-_WITH_PSF = (Method.GAN, Method.OSEM_PSF)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def prepare(source: Path, options: ReconstructOptions, progress: Progress | None
         load = replace(load, frames=f"every {MOTION_FRAME_S:g}s")
     scan = load_scan(source, load, part(progress, 0, 0.5 if correcting else 1))
     typical = scan[scan.reference]
-    first, subject = typical[0], options.subject or scan.name
+    first, subject = typical[0], options.subject or default_subject(source, scan.name)
     _check_size(source, typical, 1 if options.correct.motion else len(scan), options)
     fingerprint = hashlib.sha256(np.ascontiguousarray(first.values[::4]).data).digest()
     study = new_study(subject, first.info.scan_start, fingerprint)
@@ -88,9 +88,7 @@ def prepare(source: Path, options: ReconstructOptions, progress: Progress | None
             raise PetganError(f"{source}: --correct works on one bed position. Reconstruct the beds one by one.")
         singles, told = Mapped(scan, lambda beds: beds[0]), part(progress, 0.5, 1)
         mu_map = scan.mu_map if options.correct.motion and len(scan) > 1 else None
-        corrected = correct(
-            singles, options.correct, psf_fwhm_mm, str(source), told, method=options.method, mu_map=mu_map
-        )
+        corrected = correct(singles, options.correct, psf_fwhm_mm, str(source), told, mu_map=mu_map)
         frames = Mapped(corrected.frames, lambda sinogram: (sinogram,))
         samples = [min(index, len(frames) - 1) for index in samples]
     grid = choose_grid((bed for index in samples for bed in frames[index]), options.matrix, options.pixel_mm)
@@ -106,7 +104,9 @@ def solve(
 
     device, model = engine(options)
     given = {f.name: getattr(options, f.name) for f in fields(Settings)}
-    settings = Settings(**given | {"device": device, "psf_fwhm_mm": scan.psf_fwhm_mm * (options.method in _WITH_PSF)})
+    settings = Settings(
+        **given | {"device": device, "psf_fwhm_mm": scan.psf_fwhm_mm * uses(options.method, "psf_fwhm_mm")}
+    )
     images, misfits, beds = FrameStore(spill), [], 0
     infos: list[ScanInfo] = []
     for number, frame in enumerate(scan.frames):
@@ -148,8 +148,8 @@ def engine(options: ReconstructOptions) -> tuple[str, Model | None]:
     device = choose_device(options.device)
     if options.method != Method.GAN:
         return device, None
-    file = Path(options.weights or "")
-    changed = file.stat().st_mtime_ns if os.path.isfile(file) else 0  # noqa: PTH113 - a URL is not always a valid path
+    local = options.weights and os.path.exists(options.weights)  # noqa: PTH110 - a URL is not always a valid path
+    changed = Path(options.weights or "").stat().st_mtime_ns if local else 0
     return device, _weights(options.weights, options.weights_sha256, device, changed)
 
 
@@ -176,7 +176,7 @@ def _same_place(shape: tuple[int, ...], info: ScanInfo, other_shape: tuple[int, 
 
 def _notes(scan: Prepared, options: ReconstructOptions, infos: Sequence[ScanInfo]) -> tuple[str, ...]:
     notes = [note for info in infos for note in info.notes]
-    if scan.psf_guessed and options.method in _WITH_PSF:
+    if scan.psf_guessed and uses(options.method, "psf_fwhm_mm"):
         notes.append(
             f"The scanner's resolution is unknown, so a cautious {UNKNOWN_PSF_BINS:g} bins "
             f"({scan.psf_fwhm_mm:.2f} mm) was assumed. Give it with --psf-fwhm."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +24,23 @@ _RANGES = {
     "modules": ("--modules", 1, 2),
     "seed": ("--seed", 0, 2**63 - 1),
 }
+# The fields that only some methods use, with their flags.
+_OSEM, _GAN, _FBP = (Method.OSEM, Method.OSEM_PSF), (Method.GAN,), (Method.FBP,)
+_USERS = {
+    "psf_fwhm_mm": ("--psf-fwhm", (Method.GAN, Method.OSEM_PSF)),
+    "iterations": ("--iterations", _OSEM),
+    "subsets": ("--subsets", _OSEM),
+    "filter": ("--filter", _FBP),
+    "cutoff": ("--cutoff", _FBP),
+    "weights": ("--weights", _GAN),
+    "modules": ("--modules", _GAN),
+    "seed": ("--seed", _GAN),
+}
+
+
+def uses(method: Method, name: str) -> bool:
+    """Whether the option of this name has any effect on the method."""
+    return name not in _USERS or method in _USERS[name][1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +74,10 @@ class ReconstructOptions:
                 object.__setattr__(self, name, kind(getattr(self, name).strip().lower()))
             except ValueError:
                 raise PetganError(f"--{name}: '{getattr(self, name)}' is unknown. Use {', '.join(kind)}.") from None
+        if self.like is not None:
+            object.__setattr__(self, "like", Path(self.like))
+        if self.weights is not None:
+            object.__setattr__(self, "weights", os.fspath(self.weights))
         for name, (flag, low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
@@ -64,6 +87,11 @@ class ReconstructOptions:
         for flag, text in (("--subject", self.subject), ("--label", self.label)):
             if text is not None and not text.strip():
                 raise PetganError(f"{flag}: is empty. Give a name, or leave it out.")
+
+    def unused_flags(self, methods: Collection[str]) -> list[str]:
+        """The options that were given though none of `methods` uses them."""
+        given = (entry for name, entry in _USERS.items() if getattr(self, name) != getattr(ReconstructOptions, name))
+        return [flag for flag, users in given if not set(users) & set(methods)]
 
     @property
     def method_name(self) -> str:

@@ -22,7 +22,7 @@ from petgan.io.sidecar import write_sidecar
 from petgan.physics.corrections import missing
 from petgan.recon.settings import Method, Settings
 from petgan.sinogram import ScanInfo
-from petgan.workflows.reconstruct_options import ReconstructOptions
+from petgan.workflows.reconstruct_options import ReconstructOptions, uses
 
 if TYPE_CHECKING:
     from petgan.workflows.correct import Corrected
@@ -83,7 +83,9 @@ class Result:
             "FrameDataMisfit": [round(misfit, 4) for misfit in self.misfits],
             "Notes": self.notes,
             "Weights": self.weights,
-            "Settings": asdict(self.settings),
+            "Settings": {
+                name: value for name, value in asdict(self.settings).items() if uses(self.settings.method, name)
+            },
             "InputOptions": _given(self.options.load),
             "CorrectionOptions": _given(self.options.correct),
         }
@@ -122,6 +124,7 @@ class Result:
         absent = ", ".join(missing(self.infos[0]))
         return SeriesLabel(
             method=method + " gated" * self.gated,
+            name=self.options.label,
             kernel=f"XYZ Gauss{settings.post_filter_mm:.2f}" if settings.post_filter_mm else "All-pass",
             number=901 + list(Method).index(settings.method),
             whole_body=self.beds > 1,

@@ -1,0 +1,59 @@
+"""Settings for a process that lives for seconds, most of which would go on importing libraries and on leaving.
+
+Only the command applies them. A program that imports petgan keeps its process as it was.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+# torch's import order is delicate, so any other release is imported whole.
+CHECKED_TORCH = "2.13"
+_FOR_COMPILING = ("torch.export",)
+_FOR_DOWNLOADING = ("requests",)  # pydicom imports it, to fetch its own sample files
+
+
+class _Deferred(ModuleType):
+    """Stands in for a module until something is asked of it. `LazyLoader` would load at the first import statement."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__spec__ = ModuleSpec(name, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__file__":  # `inspect` asks this of every module
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(import_module(self.__name__), name)
+
+
+def tune_memory() -> None:
+    gc.set_threshold(200_000, 20, 100)  # at the default, importing torch sets off hundreds of collections
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages on Linux: far fewer page faults
+
+
+def defer_unused_imports() -> None:
+    """For commands that run networks but train none."""
+    spec = find_spec("torch")
+    checked = spec and spec.origin and any(Path(spec.origin).parents[1].glob(f"torch-{CHECKED_TORCH}.*-info"))
+    for name in _FOR_DOWNLOADING + _FOR_COMPILING * bool(checked):
+        sys.modules.setdefault(name, _Deferred(name))
+
+
+def leave(status: list[int]) -> None:
+    """End without taking torch's modules apart, which is slower than writing the image."""
+    if status and "torch" in sys.modules:
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status[0])
