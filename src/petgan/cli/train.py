@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def train(
     psf_fwhm: Annotated[float | None, typer.Option(metavar="MM", help="That scanner's resolution.")] = None,
     images: Images = None,
     start_from: Annotated[str | None, typer.Option(metavar="WEIGHTS", help="Weights to begin with.")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Scale the stages to about so many steps.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Scale the stages to so many steps in all.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in network.width=16.")
     ] = None,
@@ -45,16 +46,21 @@ def train(
     """Train or fine-tune a network from a recipe. Ctrl-C saves a checkpoint and stops."""
     if recipe is None and not resume:
         raise PetganError("No recipe was given. Give a TOML file or a name, such as fine-tune; or add --resume.")
-    from dataclasses import replace
-
     from petgan.workflows import recipes
     from petgan.workflows.run_folder import read_checkpoint
     from petgan.workflows.train import train as run_training
 
     plan = read_checkpoint(output).recipe if recipe is None else recipes.read_recipe(recipe)
-    plan = recipes.with_scanner(recipes.with_settings(plan, settings or ()), scanner, psf_fwhm)
-    plan = replace(plan, images=str(images) if images else plan.images, start_from=start_from or plan.start_from)
-    plan = plan if steps is None else recipes.with_steps(plan, steps)
+    plan = recipes.adapt_recipe(
+        plan,
+        settings=settings or (),
+        scanner=scanner,
+        psf_fwhm_mm=psf_fwhm,
+        images=images,
+        start_from=start_from,
+        steps=steps,
+    )
+    leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks for all
 
     def report(row: dict[str, float]) -> None:
         figures = (f"{label} {row[key]:.4g}" for key, label in _SHOWN.items() if key in row)
@@ -62,7 +68,7 @@ def train(
             f"step {row['step']}/{plan.steps}, stage {row['stage']}, {row['wall_s']:.0f} s:", *figures, sep="  "
         )
 
-    with progress("Training") as advance:
+    with progress("Training") if leader else nullcontext(lambda fraction: None) as advance:
         run = run_training(
             plan,
             output,
@@ -74,8 +80,9 @@ def train(
             note=console.print,
             progress=advance,
         )
-    if os.environ.get("RANK", "0") == "0":
-        console.print("Finished." if run.finished else f"Stopped. Continue with: petgan train -o {output} --resume")
+    if leader:
+        again = f"petgan train -o {output} --resume" + (f" --cache {cache}" if cache else "")
+        console.print("Finished." if run.finished else f"Stopped. Continue with: {again}")
         console.print(f"Use the weights with: petgan reconstruct INPUT -o OUT --weights {run.weights}")
     if not run.finished:
         raise typer.Exit(130)

@@ -50,8 +50,8 @@ def fetch(
     if name is not None:
         name_download(name, model.sha256, overwrite)
     console.print(f"{model.name}: {model.preset} weights, checked and cached.")
-    if name is not None:
-        console.print(f"Use them with: petgan reconstruct INPUT -o OUT --weights {name}")
+    spec = name or f"URL --sha256 {model.sha256}"
+    console.print(f"Use them with: petgan reconstruct INPUT -o OUT --weights {spec}")
 
 
 @weights.command()

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image as Picture
 from PIL import ImageOps
+from pydicom.misc import is_dicom
 
 from petgan.errors import PetganError
 from petgan.geometry import Array
@@ -19,7 +20,6 @@ from petgan.io.images import ALL_FRAMES, read_image
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif")
 _VOLUMES = (".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".hv")
-_DICOM = (".dcm", ".ima")
 _LONGEST_SIDE = 512  # pictures are shrunk to this
 
 
@@ -35,11 +35,12 @@ def open_image_folder(folder: Path) -> ImageFolder:
     if not folder.is_dir():
         raise PetganError(f"{folder}: no such folder. Give a folder of images.")
     files = [p for p in sorted(folder.rglob("*")) if not any(n.startswith(".") for n in p.relative_to(folder).parts)]
-    files = [p for p in files if p.name.lower().endswith(_PICTURES + _VOLUMES + _DICOM) and p.is_file()]
     results = {p.parent for p in files if p.name == "image.nii.gz"}  # their previews and DICOM are not further images
-    files = [p for p in files if p.name == "image.nii.gz" or results.isdisjoint(p.parents)]
+    previews = {p.with_name("preview.png") for p in files if p.name == "dataset.json"}
+    files = [p for p in files if p.name == "image.nii.gz" or (results.isdisjoint(p.parents) and p not in previews)]
+    files = [p for p in files if p.is_file() and (_is_whole(p) or (is_dicom(p) and p.name.upper() != "DICOMDIR"))]
     readers, digest = [], hashlib.sha256()
-    for path in dict.fromkeys(p.parent if p.name.lower().endswith(_DICOM) else p for p in files):
+    for path in dict.fromkeys(p if _is_whole(p) else p.parent for p in files):
         reader = partial(_read, path, path.stat().st_mtime_ns)
         image = reader()
         values = image.values if isinstance(image, Image) else image
@@ -49,9 +50,14 @@ def open_image_folder(folder: Path) -> ImageFolder:
     if not readers:
         raise PetganError(
             f"{folder}: holds no image with anything in it. Put in pictures (PNG, JPEG, TIFF) or volumes "
-            "(NIfTI, MetaImage, NRRD, Interfile, or a folder of .dcm files for each)."
+            "(NIfTI, MetaImage, NRRD, Interfile, or a folder of DICOM files for each)."
         )
     return ImageFolder(tuple(readers), tuple(files), digest.hexdigest()[:12])
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether the file is an image by itself, and not one slice of a series."""
+    return path.name.lower().endswith(_PICTURES + _VOLUMES)
 
 
 @lru_cache(maxsize=4)

@@ -58,7 +58,8 @@ def _checked(hint: Any, value: Any, key: str) -> Any:
     if origin is tuple:
         any_length = arguments[-1] is ...
         if not isinstance(value, list | tuple) or not (any_length or len(value) == len(arguments)):
-            raise ValueError(f"{key} must be a list" + ("" if any_length else f" of {len(arguments)} values"))
+            form = f"tables, each under [[{key}]]" if any_length else f"{len(arguments)} values in [brackets]"
+            raise ValueError(f"{key} must be a list of {form}")
         return tuple(_checked(arguments[0 if any_length else n], v, f"{key}[{n + 1}]") for n, v in enumerate(value))
     if isinstance(hint, type) and is_dataclass(hint):
         return from_table(hint, value, key)
@@ -67,6 +68,8 @@ def _checked(hint: Any, value: Any, key: str) -> Any:
     kind = origin or hint
     if kind is float and type(value) is int and abs(value) < 1e300:
         value = float(value)
+    elif kind is int and type(value) is float and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # as in steps = 1e5
     if type(value) is not kind or (kind is float and not math.isfinite(value)):
         raise ValueError(f"{key} must be {_KINDS.get(kind, 'left out')}, not {value!r:.40}")
     return value

@@ -25,6 +25,7 @@ def network_config(preset: object, table: object) -> NetworkConfig:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r:.40}")
     config: NetworkConfig = from_table(PRESETS[preset][0], table, "network")
     require(config, 1, 4096, *(name for name, value in vars(config).items() if type(value) in (int, tuple)))
+    require(config, 1, 32, *(name for name in vars(config) if name.endswith(("unets", "blocks"))))
     require(config, 1, 2, "modules")
     return config
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -56,16 +58,29 @@ def load_weights(
     return Model(generator, preset_of(config), config, name, digest, training if isinstance(training, dict) else {})
 
 
+def count_parameters(config: NetworkConfig) -> int:
+    with _Outline(math.inf):
+        return sum(parameter.numel() for parameter in build_generator(config).parameters())
+
+
 def save_weights(
-    path: Path, generator: Generator, training: Mapping[str, Any] | None = None, half: bool = False
+    path: Path,
+    generator: Generator,
+    training: Mapping[str, Any] | None = None,
+    half: bool = False,
+    module2: bool = True,
 ) -> None:
-    """`half` stores float16. The caller stages the file."""
+    """`half` stores float16. Without `module2`, the file holds a network of Module 1 alone. The caller stages it."""
     tensors = {key: tensor.to("cpu", torch.float32).contiguous() for key, tensor in generator.state_dict().items()}
     if half:
         tensors |= {key: tensors[key].half() for key, _ in generator.named_parameters()}
+    network = asdict(generator.config)
+    if not module2:
+        network["modules"] = 1
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("module2.")}
     header = {
         "preset": preset_of(generator.config),
-        "network": asdict(generator.config),
+        "network": network,
         "tensors_sha256": tensors_sha256(tensors),
         "training": dict(training or {}),
     }
@@ -73,7 +88,16 @@ def save_weights(
 
 
 def write_tensors(path: Path, kind: str, version: int, header: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
-    path.write_bytes(save(tensors, {kind: json.dumps({"version": version, **header})}))
+    """The file is on the disk when this returns, so that a power cut cannot leave a name without its contents."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, {kind: json.dumps({"version": version, **header})})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)  # safetensors makes its files private
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -119,7 +143,7 @@ def _check_tensors(tensors: Mapping[str, Tensor], generator: Generator, digest: 
 class _Outline(TorchFunctionMode):
     """Builds a network's shapes alone: no memory and no random numbers, however large a file claims it to be."""
 
-    def __init__(self, most_tensors: int) -> None:
+    def __init__(self, most_tensors: float) -> None:
         super().__init__()
         self.left = most_tensors
 

@@ -10,6 +10,7 @@ from torch.nn.functional import grid_sample
 
 from petgan.errors import PetganError
 from petgan.geometry import STILL, Array, Coordinates, Grid, SinogramGeometry
+from petgan.networks.blocks import fixed_latent
 from petgan.physics.corrections import fill_gaps
 from petgan.physics.reorganisation import SIZE, occupied_mm, reorganise
 from petgan.physics.support import Lattice, find_support, whole_field
@@ -41,8 +42,7 @@ def reconstruct_paper(sinogram: Sinogram, grid: Grid, settings: Settings, model:
     geometry, lines = sinogram.geometry, fill_gaps(sinogram)
     half_width_mm = _MARGIN * occupied_mm(lines, geometry)
     inputs = torch.from_numpy(network_input(lines, geometry, half_width_mm))[:, None, None]
-    latent = torch.randn(1, model.config.latent, generator=torch.Generator().manual_seed(settings.seed))
-    style = latent.to(settings.device) if settings.modules == 2 else None
+    style = fixed_latent(model.config.latent, settings.seed).to(settings.device) if settings.modules == 2 else None
     lattice = Lattice(grid, find_support(sinogram) or whole_field(geometry), geometry)
     points = _sample_points(lattice.xy_mm, grid.pixel_mm, geometry.first_view_rad, half_width_mm)
     boxed = np.zeros((geometry.planes, *lattice.mask.shape), np.float32)
@@ -55,6 +55,8 @@ def reconstruct_paper(sinogram: Sinogram, grid: Grid, settings: Settings, model:
     widths_mm = np.diff(geometry.edges_mm) * (np.abs(geometry.s_mm) <= half_width_mm)
     wanted = np.maximum(lines.mean(1, dtype=np.float64) @ widths_mm, 0)
     found = boxed.sum((1, 2), dtype=np.float64) * grid.pixel_mm**2
+    if wanted[found == 0].sum() > 0.01 * wanted.sum():
+        raise PetganError(f"{model.name}: these weights leave planes empty that hold activity. Train them for longer.")
     boxed *= np.divide(wanted, found, np.zeros_like(found), where=found > 0)[:, None, None]
     return lattice.on_grid(boxed)
 

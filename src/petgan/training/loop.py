@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from petgan.errors import PetganError
+from petgan.networks.blocks import fixed_latent
 from petgan.networks.compact import CompactGenerator
 from petgan.networks.discriminator import PatchDiscriminator
 from petgan.networks.paper import PaperGenerator
@@ -25,6 +26,7 @@ from petgan.training.batch import Batch
 from petgan.training.recipe import LossWeights, Recipe, Stage
 
 _MOST_FAILURES = 20  # steps in a row with a gradient that is not finite
+_UNTRAINED = "untrained/module2"
 
 
 class Trainer:
@@ -37,6 +39,7 @@ class Trainer:
         torch.manual_seed(recipe.seed)
         self.generator = build_generator(recipe.config).to(device)
         self.average = copy.deepcopy(self.generator).eval().requires_grad_(False)
+        self.module2_trained = False  # until it is, its image is noise, and is neither validated nor exported
         self.optimisers = _optimisers(self.generator, recipe)
         self.discriminators: dict[str, tuple[PatchDiscriminator, torch.optim.Optimizer]] = {}
 
@@ -54,9 +57,18 @@ class Trainer:
                 state[key] = weights[key]
         self.generator.load_state_dict(state)
         self.average.load_state_dict(state)
+        self.module2_trained = not fresh
 
     def advance(self, batch: Batch) -> dict[str, float]:
         """Take one step. Returns the unweighted losses that were in use, and the gradient's norm."""
+        try:
+            return self._advance(batch)
+        except torch.OutOfMemoryError:
+            raise PetganError(
+                f"{self.device}: out of memory. Lower data.batch (data.batch_voxels for compact) or planes_per_step."
+            ) from None
+
+    def _advance(self, batch: Batch) -> dict[str, float]:
         _, stage, rate = self.recipe.at(self.step)
         module = 1 if stage.train == "module1" else self.generator.config.modules
         discriminator = self._discriminator(f"discriminator{module}") if stage.losses.need_discriminator else None
@@ -79,6 +91,7 @@ class Trainer:
             terms["discriminator"].backward(inputs=list(critic.parameters()))
             _descend(critic.parameters(), [optimiser], stage.discriminator_learning_rate, 0)
         norm = _descend(trained, self.optimisers.values(), rate, self.recipe.clip_norm)
+        self.module2_trained |= module == 2
         self._conclude(norm)
         return {name: term.item() for name, term in terms.items()} | {"gradient": norm}
 
@@ -97,12 +110,12 @@ class Trainer:
     @torch.no_grad()
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The averaged generator's images, with the latent that reconstruction uses."""
-        latent = torch.randn(1, self.generator.config.latent, generator=torch.Generator().manual_seed(0))
+        latent = fixed_latent(self.generator.config.latent)
         with self._autocast():
             coarse, refined = self.average(
                 batch.inputs, batch.conditions, latent.to(self.device).expand(len(batch.inputs), -1)
             )
-        return coarse.float(), refined.float()
+        return coarse.float(), (refined if self.module2_trained else coarse).float()
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that the next step depends on."""
@@ -111,6 +124,8 @@ class Trainer:
         for name, optimiser in optimisers.items():
             for index, slots in optimiser.state_dict()["state"].items():
                 state |= {f"{name}/{index}.{slot}": tensor for slot, tensor in slots.items()}
+        if not self.module2_trained:
+            state[_UNTRAINED] = torch.ones(1)
         return {key: tensor.cpu().contiguous() for key, tensor in state.items()}
 
     def restore(self, step: int, state: Mapping[str, Tensor]) -> None:
@@ -129,7 +144,7 @@ class Trainer:
                 index, _, slot = key.partition(".")
                 slots[int(index)][slot] = tensor
             optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(slots)})
-        self.step = step
+        self.step, self.module2_trained = step, _UNTRAINED not in state
 
     def _parts(self) -> tuple[dict[str, nn.Module], dict[str, torch.optim.Optimizer]]:
         networks: dict[str, nn.Module] = {"generator": self.generator, "average": self.average}
@@ -206,7 +221,7 @@ class Trainer:
         self.failures = 0 if math.isfinite(gradient_norm) else self.failures + 1
         if self.failures >= _MOST_FAILURES:
             raise PetganError(
-                f"Training diverged at step {self.step}: the gradient is not finite. Lower the learning rate and resume."
+                f"Training diverged at step {self.step}: the gradient is not finite. Lower the learning rate."
             )
         self.step += 1
         decay = min(self.recipe.average_decay, self.step / (self.step + 9))  # so that the first weights fade early

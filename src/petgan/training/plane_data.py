@@ -13,13 +13,13 @@ import torch
 from numpy.random import Generator
 
 from petgan.geometry import Array, SinogramGeometry, centres_mm
-from petgan.io.atomic import output_file
 from petgan.networks.configuration import require
 from petgan.physics.blur import blur
 from petgan.physics.reorganisation import SIZE
 from petgan.recon.paper import network_input
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.training.batch import Batch
+from petgan.training.cache import cached
 from petgan.training.phantoms import GENERATORS, brain, log_uniform
 from petgan.training.scans import PhantomSource
 
@@ -52,8 +52,8 @@ class PlaneDataConfig:
         if self.mix.keys() - GENERATORS.keys() or min(self.mix.values(), default=0) < 0 or not any(self.mix.values()):
             raise ValueError(f"mix must give positive shares to some of: {', '.join(GENERATORS)}")
         require(self, 0, 1, "brain_share", "noise_free_share", "extra_share")
-        require(self, 1, 1e9, "examples", "batch", "validation_examples", "trues_per_plane")
-        require(self, 0, math.inf, "seed", "psf_fwhm_mm")
+        require(self, 1, 1e9, "examples", "trues_per_plane")
+        require(self, 1, 4096, "batch", "validation_examples")
 
 
 def choose(mix: Mapping[str, float], rng: Generator) -> str:
@@ -101,14 +101,10 @@ class PlaneData:
         return [_collate(np.array([pair], np.float32)) for pair in pairs]
 
     def _group(self, part: int, number: int) -> Array:
-        path = self._folder / f"{part}-{number:06}.npy"
-        if not path.exists():
-            rng = np.random.default_rng((self._config.seed, part, number))
-            with output_file(path, overwrite=True) as staged:
-                np.save(staged, self._simulate(part % _VALIDATION == _BRAINS, rng).astype(np.float16))
-        return np.load(path, mmap_mode="r")
+        return cached(self._folder / f"{part}-{number:06}.npy", lambda: self._simulate(part, number))
 
-    def _simulate(self, brains: bool, rng: Generator) -> Array:
+    def _simulate(self, part: int, number: int) -> np.ndarray:
+        rng, brains = np.random.default_rng((self._config.seed, part, number)), part % _VALIDATION == _BRAINS
         config, half_width_mm = self._config, rng.uniform(100, 140) if rng.random() < 0.9 else rng.uniform(70, 100)
         pixel_mm, planes = 2 * half_width_mm / SIZE, []
         while len(planes) < _GROUP:
@@ -127,7 +123,7 @@ class PlaneData:
         )
         blurred = blur(images, config.psf_fwhm_mm, (math.inf, pixel_mm, pixel_mm))
         lines = acquire(blurred, pixel_mm, Protocol(geometry, trues=trues), rng).sinogram.corrected
-        return np.stack([network_input(lines, geometry, half_width_mm), 2 * images - 1], 1)
+        return np.stack([network_input(lines, geometry, half_width_mm), 2 * images - 1], 1, dtype=np.float16)
 
 
 def mirror(sinogram: Array, image: Array, across: bool, down: bool, diagonal: bool) -> tuple[Array, Array]:

@@ -80,8 +80,10 @@ class Recipe:
     checkpoint_every: int = 500  # validation comes with it
 
     def __post_init__(self) -> None:
+        if self.config.modules == 1:  # so that any recipe can train Module 1 alone
+            object.__setattr__(self, "stage", tuple(stage for stage in self.stage if stage.train != "module2"))
         if not self.stage:
-            raise ValueError("stage is empty")
+            raise ValueError("no stage trains this network")
         require(self, 0, 2**32, "seed")
         require(self, 0, math.inf, "weight_decay", "clip_norm")
         require(self, 0, 0.999999, "betas", "momentum", "average_decay")
@@ -90,8 +92,6 @@ class Recipe:
         require(self, 1, 5, "vgg_depth")
         if self.optimiser == "muon" and self.preset != "compact":
             raise ValueError('optimiser = "muon" is for the compact preset only')
-        if self.config.modules == 1 and any(stage.train == "module2" for stage in self.stage):
-            raise ValueError("a stage trains module2, but the network has one module")
 
     @property
     def config(self) -> NetworkConfig:

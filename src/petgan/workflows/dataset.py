@@ -30,10 +30,10 @@ Summary = dict[str, dict[str, tuple[float, float]]]  # by source and measure: th
 
 
 def build_dataset(
-    output: Path,
+    output: str | Path,
     count: int = 200,
     generators: Sequence[str] = (),
-    images: Path | None = None,
+    images: str | Path | None = None,
     seed: int = 0,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -44,9 +44,10 @@ def build_dataset(
         raise PetganError(f"--generator {unknown[0]}: no such generator. Choose from {', '.join(GENERATORS)}.")
     if not 1 <= count <= MOST_IMAGES or seed < 0:
         raise PetganError(f"--count must be from 1 to {MOST_IMAGES:,}, and --seed at least 0. Correct them.")
+    output = Path(output)
     check_folder(output, overwrite)
     sources: dict[str, PhantomSource] = {n: GENERATORS[n] for n in names or ([] if images else non_clinical_mix())}
-    folder = open_image_folder(images) if images else None
+    folder = open_image_folder(Path(images)) if images else None
     if folder:
         sources[OWN] = UserImages(folder.readers)
     rows, shown = [], {name: list[tuple[str, Array]]() for name in list(sources)[:count]}

@@ -12,7 +12,7 @@ from typing import Any
 from petgan.errors import PetganError
 from petgan.io.image_folder import open_image_folder
 from petgan.io.sinogram_files import describe
-from petgan.networks.configuration import from_table
+from petgan.networks.configuration import from_table, require
 from petgan.scanners import SCANNERS, known_scanner
 from petgan.training.batch import Data
 from petgan.training.compact_data import CompactData, CompactDataConfig
@@ -50,8 +50,10 @@ def parse_recipe(table: object, source: str) -> Recipe:
     try:
         recipe = from_table(Recipe, table)
         _data_config(recipe)
-    except ValueError as error:
-        raise PetganError(f"{source}: {error}. Correct it; docs/training.md lists the settings.") from None
+    except (ValueError, PetganError) as error:
+        raise PetganError(
+            f"{source}: {str(error).rstrip('.')}. Correct it; docs/training.md lists the settings."
+        ) from None
     return recipe
 
 
@@ -60,7 +62,24 @@ def as_table(recipe: Recipe) -> dict[str, Any]:
     return table
 
 
-def with_settings(recipe: Recipe, settings: Sequence[str]) -> Recipe:
+def adapt_recipe(
+    recipe: Recipe,
+    *,
+    settings: Sequence[str] = (),
+    scanner: str | Path | None = None,
+    psf_fwhm_mm: float | None = None,
+    images: str | Path | None = None,
+    start_from: str | Path | None = None,
+    steps: int | None = None,
+) -> Recipe:
+    """The recipe with the options of `petgan train` applied. None leaves a part as it is."""
+    recipe = _with_scanner(_with_settings(recipe, settings), str(scanner) if scanner else None, psf_fwhm_mm)
+    recipe = replace(recipe, images=str(images)) if images else recipe
+    recipe = replace(recipe, start_from=str(start_from)) if start_from else recipe
+    return recipe if steps is None else _with_steps(recipe, steps)
+
+
+def _with_settings(recipe: Recipe, settings: Sequence[str]) -> Recipe:
     """Each setting is KEY=VALUE, such as network.width=16 or stage.2.losses.ssim=0. Stages count from 1."""
     table = as_table(recipe)
     for setting in settings:
@@ -80,15 +99,20 @@ def with_settings(recipe: Recipe, settings: Sequence[str]) -> Recipe:
     return parse_recipe(table, "--set")
 
 
-def with_steps(recipe: Recipe, steps: int) -> Recipe:
-    """Stretch or shrink all stages alike, to about `steps` in all."""
+def _with_steps(recipe: Recipe, steps: int) -> Recipe:
+    """Stretch or shrink all stages alike, to `steps` in all. Each keeps at least one."""
     if steps < 1:
         raise PetganError(f"--steps {steps}: give at least 1.")
-    stages = (replace(stage, steps=max(round(stage.steps * steps / recipe.steps), 1)) for stage in recipe.stage)
+    stages, planned, given = [], 0, 0
+    for later, stage in zip(reversed(range(len(recipe.stage))), recipe.stage, strict=True):
+        planned += stage.steps
+        end = max(min(planned * steps // recipe.steps, steps - later), given + 1)
+        stages.append(replace(stage, steps=end - given))
+        given = end
     return replace(recipe, stage=tuple(stages))
 
 
-def with_scanner(recipe: Recipe, scanner: str | None, psf_fwhm_mm: float | None = None) -> Recipe:
+def _with_scanner(recipe: Recipe, scanner: str | None, psf_fwhm_mm: float | None = None) -> Recipe:
     """Simulate one scanner only, given by its name or by any header of its scans."""
     data, known_mm = dict(recipe.data), None
     if scanner is not None:
@@ -121,6 +145,16 @@ def open_data(recipe: Recipe, cache: Path) -> Data:
 
 
 def _data_config(recipe: Recipe) -> CompactDataConfig | PlaneDataConfig:
-    if recipe.preset == "compact":
-        return from_table(CompactDataConfig, recipe.data, "data")
-    return from_table(PlaneDataConfig, recipe.data, "data")
+    config = (
+        from_table(CompactDataConfig, recipe.data, "data")
+        if recipe.preset == "compact"
+        else from_table(PlaneDataConfig, recipe.data, "data")
+    )
+    require(config, 0, 2**32, "seed")
+    require(config, 0, 1, "extra_share")
+    if config.psf_fwhm_mm is not None:
+        require(config, 0, 30, "psf_fwhm_mm")
+    if config.geometry is not None:
+        require(config.geometry, 1, 4096, "planes", "views", "bins")
+        require(config.geometry, 0.1, 30, "plane_mm", "bin_mm")
+    return config

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,7 @@ from petgan.io.atomic import output_file
 from petgan.io.training_pictures import write_curves, write_sheet
 from petgan.networks.sources import RUN_WEIGHTS
 from petgan.networks.weights import read_tensors, save_weights, tensors_sha256, write_tensors
+from petgan.training import processes
 from petgan.training.batch import Batch
 from petgan.training.loop import Trainer
 from petgan.training.recipe import LOSSES, Recipe
@@ -22,6 +23,7 @@ from petgan.workflows.recipes import as_table, parse_recipe
 
 CHECKPOINT, LOG, DATA = "checkpoint.safetensors", "log.csv", "data"
 CLOCKS = ("cpu_s", "data_cpu_s", "wall_s")
+_SAMPLES, _CURVES = "samples.png", "curves.png"
 _CHECKPOINT_FORMAT = "petgan checkpoint", 1
 _PANELS = {
     "Training losses, unweighted": (*LOSSES, "coarse", "discriminator"),
@@ -51,18 +53,29 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(header["step"], parse_recipe(header["recipe"], str(path)), header["log"], state)
 
 
-def write_checkpoint(folder: Path, trainer: Trainer, log: Sequence[Row], processes: int) -> None:
+def clear(folder: Path) -> None:
+    """Remove a run that is being replaced, lest --resume take its checkpoint for the new run's."""
+    for name in (CHECKPOINT, RUN_WEIGHTS, _SAMPLES, _CURVES):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_checkpoint(folder: Path, trainer: Trainer, log: Sequence[Row]) -> None:
     recipe, state = as_table(trainer.recipe), trainer.state()
-    # Weights get published, so they name no folder of this computer.
-    paths = [key for key in ("start_from", "images", "vgg") if recipe[key] and Path(recipe[key]).exists()]
-    public = recipe | {key: PureWindowsPath(recipe[key]).name for key in paths}
-    facts = {key: value for key, value in log[-1].items() if key in ("step", *CLOCKS) or key.startswith("validation")}
-    with output_file(folder / RUN_WEIGHTS, overwrite=True) as staged:
-        facts |= {"planned_steps": trainer.recipe.steps, "processes": processes}
-        save_weights(staged, trainer.average, facts | {"recipe": public}, trainer.recipe.storage == "float16")
     with output_file(folder / CHECKPOINT, overwrite=True) as staged:
         header = {"step": trainer.step, "recipe": recipe, "log": log, "tensors_sha256": tensors_sha256(state)}
         write_tensors(staged, *_CHECKPOINT_FORMAT, header, state)
+
+
+def write_weights(folder: Path, trainer: Trainer, log: Sequence[Row]) -> None:
+    recipe, half = as_table(trainer.recipe), trainer.recipe.storage == "float16"
+    # Weights get published, so they name no folder of this computer.
+    for key in ("start_from", "images", "vgg"):
+        if recipe[key] and (Path(recipe[key]).is_absolute() or Path(recipe[key]).exists()):
+            recipe[key] = Path(recipe[key]).name
+    facts = {key: value for key, value in log[-1].items() if key in ("step", *CLOCKS) or key.startswith("validation")}
+    made = {"planned_steps": trainer.recipe.steps, "processes": processes.count(), "recipe": recipe}
+    with output_file(folder / RUN_WEIGHTS, overwrite=True) as staged:
+        save_weights(staged, trainer.average, facts | made, half, trainer.module2_trained)
 
 
 def write_log(folder: Path, rows: Sequence[Row], append: bool) -> None:
@@ -86,6 +99,6 @@ def write_pictures(folder: Path, trainer: Trainer, log: Sequence[Row], batches: 
         compact = trainer.recipe.preset == "compact"
         planes = planes / max(np.percentile(planes[-1], 99.9), 1e-3) if compact else (planes + 1) / 2
         rows.append(list(zip(("input", "Module 1", "output", "truth"), planes, strict=True)))
-    with output_file(folder / "samples.png", overwrite=True) as staged:
+    with output_file(folder / _SAMPLES, overwrite=True) as staged:
         write_sheet(staged, rows)
-        write_curves(staged.with_name("curves.png"), log, _PANELS)
+        write_curves(staged.with_name(_CURVES), log, _PANELS)

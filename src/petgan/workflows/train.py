@@ -15,8 +15,8 @@ from statistics import fmean
 from petgan.device import choose_device
 from petgan.errors import PetganError
 from petgan.io.atomic import check_folder, contents
-from petgan.networks.sources import RUN_WEIGHTS, locate
-from petgan.networks.weights import load_weights
+from petgan.networks.sources import RUN_WEIGHTS, is_remote, locate
+from petgan.networks.weights import count_parameters, load_weights
 from petgan.recon.settings import Progress
 from petgan.training import processes
 from petgan.training.batch import Data
@@ -27,6 +27,7 @@ from petgan.workflows.recipes import as_table, open_data, read_recipe
 from petgan.workflows.run_folder import CHECKPOINT, CLOCKS, DATA, LOG, Checkpoint, Row
 
 _PICTURES_EVERY_S, _SAMPLES = 300, 4
+MOST_PARAMETERS = 10**9
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def train(
     *,
     resume: bool = False,
     overwrite: bool = False,
-    cache: Path | None = None,
+    cache: str | Path | None = None,
     device: str = "auto",
     data: Data | None = None,
     report: Callable[[Row], None] = lambda row: None,
@@ -59,11 +60,14 @@ def train(
         if processes.highest(trainer.step, device) != -processes.highest(-trainer.step, device):
             raise PetganError(f"{folder}: the machines do not see the same checkpoint. Use a folder that all share.")
         recipe, leader = trainer.recipe, trainer.rank == 0
-        cache = cache or folder / DATA
-        data = data or open_data(recipe, cache if leader else cache / f"process-{trainer.rank}")
+        data = data or open_data(recipe, Path(cache or folder / DATA))
         if leader:
             folder.mkdir(parents=True, exist_ok=True)
             run_folder.write_log(folder, log, append=False)
+            if log:  # a kill may have come between the checkpoint and its weights
+                run_folder.write_weights(folder, trainer, log)
+            else:
+                run_folder.clear(folder)
         drawn_s = -float("inf")
         for row, saving, last in _steps(trainer, data, log[-1] if log else dict.fromkeys(CLOCKS, 0.0), progress):
             log.append(row)
@@ -71,7 +75,8 @@ def train(
                 continue
             run_folder.write_log(folder, log if saving else [row], append=not saving)
             if saving:
-                run_folder.write_checkpoint(folder, trainer, log, processes.count())
+                run_folder.write_checkpoint(folder, trainer, log)
+                run_folder.write_weights(folder, trainer, log)
                 if last or row["wall_s"] - drawn_s > _PICTURES_EVERY_S:
                     run_folder.write_pictures(folder, trainer, log, data.validation()[:_SAMPLES])
                     drawn_s = row["wall_s"]
@@ -114,6 +119,10 @@ def _prepare(
     """Everything that can be refused is refused here, before the first step."""
     if resume and overwrite:
         raise PetganError("--resume continues a run and --overwrite replaces it. Give one of them.")
+    if (parameters := count_parameters(recipe.config)) > MOST_PARAMETERS:
+        raise PetganError(
+            f"The network has {parameters:,} parameters, and the limit is {MOST_PARAMETERS:,}. Narrow it."
+        )
     if recipe.images is not None:
         recipe = replace(recipe, images=str(Path(recipe.images).resolve()))
     if resume and (folder / CHECKPOINT).exists():
@@ -133,12 +142,15 @@ def _prepare(
 def _started(recipe: Recipe, folder: Path, device: str) -> Trainer:
     if recipe.start_from is None:
         return Trainer(replace(recipe, network=asdict(recipe.config)), device)
+    if is_remote(recipe.start_from):
+        raise PetganError("--start-from takes no address. Run `petgan weights fetch` with --name, and give that name.")
     if locate(recipe.start_from).path.resolve() == (folder / RUN_WEIGHTS).resolve():
         raise PetganError(f"{recipe.start_from}: the run would replace the weights it starts from. Give another -o.")
     model = load_weights(recipe.start_from)
     if model.preset != recipe.preset:
         raise PetganError(f"{recipe.start_from}: holds {model.preset} weights. Use a recipe of that preset.")
-    trainer = Trainer(replace(recipe, network=asdict(model.config) | recipe.network), device)
+    added = {"modules": 2} if any(stage.train == "module2" for stage in recipe.stage) else {}
+    trainer = Trainer(replace(recipe, network=asdict(model.config) | added | recipe.network), device)
     try:
         trainer.start_from(model.generator.state_dict())
     except ValueError as error:

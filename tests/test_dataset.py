@@ -1,0 +1,72 @@
+"""`petgan dataset`, its measures, and folders of users' images."""
+
+import csv
+
+import nibabel
+import numpy as np
+import pytest
+from PIL import Image as Picture
+from typer.testing import CliRunner
+
+from petgan.cli.main import app
+from petgan.errors import PetganError
+from petgan.io.image_folder import open_image_folder
+from petgan.training import measures
+from petgan.workflows.dataset import build_dataset
+
+RAMP = np.tile(np.arange(256, dtype=np.float32) / 255, (256, 1))
+
+
+def test_measures_of_images_with_known_values():
+    assert measures.entropy_bits(RAMP) == pytest.approx(8)
+    assert measures.entropy_bits(RAMP.round()) == pytest.approx(1)
+    assert measures.contrast(RAMP.round()) == pytest.approx(0.5)
+    assert measures.symmetry(RAMP) == pytest.approx(1)
+    assert measures.symmetry((RAMP + RAMP.T) / 2) == pytest.approx(0, abs=1e-5)
+    assert measures.fractal_dimension(RAMP) == pytest.approx(2)
+    assert measures.fractal_dimension(np.indices((256, 256)).sum(0) % 2) == pytest.approx(3)
+
+
+def test_a_set_is_seeded_and_its_table_describes_its_files(tmp_path):
+    result = CliRunner().invoke(app, ["dataset", "-o", str(tmp_path / "a"), "--count", "4"])
+    assert [line.split()[0] for line in result.output.splitlines()[1:6]] == [
+        *("fractal", "sheets", "shapes", "inserts", "all")
+    ]
+    with (tmp_path / "a/measures.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == len(open_image_folder(tmp_path / "a").readers) == 4
+    for row in rows:
+        with Picture.open(tmp_path / "a/images" / row["image"]) as picture:
+            assert np.std(np.asarray(picture) / 65535) == pytest.approx(float(row["contrast"]), abs=1e-3)
+    first = "images/fractal-000000.png"
+    for seed in (0, 1):
+        build_dataset(tmp_path / "b", 1, seed=seed, overwrite=True)
+        assert ((tmp_path / "a" / first).read_bytes() == (tmp_path / "b" / first).read_bytes()) == (seed == 0)
+
+
+def test_pictures_and_volumes_as_users_keep_them(tmp_path):
+    own = tmp_path / "own"
+    (own / "more").mkdir(parents=True)
+    grey = Picture.fromarray((255 * RAMP[:100]).astype(np.uint8))
+    grey.convert("RGB").save(own / "PHOTO.JPG")
+    Picture.fromarray((60000 * RAMP).astype(np.uint16)).save(own / "more/deep.tif")
+    nibabel.save(nibabel.Nifti1Image(np.stack(3 * [RAMP[::8, ::8]], -1), np.diag([4, 4, 4, 1])), own / "pet.nii.gz")
+    Picture.new("L", (9, 9)).save(own / "blank.png")
+    for name in ("notes.txt", "._PHOTO.JPG", "Thumbs.db"):
+        (own / name).write_text("not an image")
+    folder = open_image_folder(own)
+    assert len(folder.readers) == 3
+    summary = build_dataset(tmp_path / "set", 6, images=own)
+    assert list(summary) == ["own", "all"]
+    assert summary["own"]["entropy_bits"][0] > 1
+    grey.save(own / "PHOTO.JPG", quality=5)
+    assert open_image_folder(own).fingerprint != folder.fingerprint
+
+
+def test_bad_folders_are_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(PetganError, match="holds no image"):
+        build_dataset(tmp_path / "set", images=tmp_path)
+    (tmp_path / "broken.png").write_bytes(b"\x89PNG\r\n")
+    with pytest.raises(PetganError, match=r"broken\.png: is not a readable picture"):
+        build_dataset(tmp_path / "set", images=tmp_path)
+    assert not (tmp_path / "set").exists()

@@ -1,0 +1,217 @@
+"""`petgan train`: learning, resumption, several processes and fine-tuning."""
+
+import csv
+import os
+import signal
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image as Picture
+from tiny_training import compact_recipe, paper_recipe, write_vgg
+from typer.testing import CliRunner
+
+from petgan.cli.main import app
+from petgan.errors import PetganError
+from petgan.networks.weights import load_weights, tensors_sha256
+from petgan.training.batch import Batch
+from petgan.training.cache import cached
+from petgan.training.loop import Trainer
+from petgan.training.recipe import LOSSES, LossWeights
+from petgan.workflows import run_folder
+from petgan.workflows.recipes import adapt_recipe, open_data, read_recipe
+from petgan.workflows.train import train
+
+# The process kills itself as it is about to take the given step, with no chance to tidy up.
+KILLED_AT_STEP_7 = """
+import os, signal, sys
+from petgan.workflows import run_folder
+from petgan.workflows.train import train
+run_folder.write_pictures = lambda *_: None
+def kill(done):
+    if done > 6.5 / 12:
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+train(sys.argv[1], sys.argv[2], cache=sys.argv[3], device="cpu", progress=kill)
+"""
+
+
+def petgan(*arguments):
+    return CliRunner().invoke(app, ["train", "--device", "cpu", *map(str, arguments)], catch_exceptions=False)
+
+
+def state(folder):
+    return tensors_sha256(run_folder.read_checkpoint(folder).state)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Recipes, a cache, and one finished run of the compact recipe."""
+    folder = tmp_path_factory.mktemp("training")
+    write_vgg(folder / "vgg")
+    site = SimpleNamespace(**{name: folder / name for name in ("compact", "paper", "cache", "run")})
+    site.compact.write_text(compact_recipe(folder / "vgg"))
+    site.paper.write_text(paper_recipe(folder / "vgg"))
+    site.output = petgan(site.compact, "-o", site.run, "--cache", site.cache).output
+    return site
+
+
+@pytest.fixture(autouse=True)
+def no_pictures(site, monkeypatch):
+    """They take longer than these runs. `site` has drawn its own."""
+    monkeypatch.setattr(run_folder, "write_pictures", lambda *_: None)
+
+
+def test_a_run_leaves_weights_a_log_and_pictures(site):
+    assert "step 12/12" in site.output
+    with (site.run / "log.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["step"] for row in rows] == ["2", "4", "6", "8", "10", "12"]
+    assert all(float(rows[-1][name]) > 0 for name in (*LOSSES, "discriminator", "validation_pixel", "validation_ssim"))
+    for name in ("samples.png", "curves.png"):
+        with Picture.open(site.run / name) as picture:
+            assert np.ptp(np.asarray(picture)) > 100
+    training = load_weights(site.run).training
+    assert (training["step"], training["recipe"]["vgg"]) == (12, "vgg")  # and not the folder that it was in
+
+
+def test_compact_learns(site):
+    recipe = read_recipe(site.compact)
+    trainer, batches = Trainer(recipe), [open_data(recipe, site.cache).batch(step) for step in range(12)]
+    trainer.module2_trained = True
+    before = trainer.validate(batches[:4])
+    trainer.start_from(load_weights(site.run).generator.state_dict())
+    after = trainer.validate(batches[:4])
+    assert after["coarse"] < 0.95 * before["coarse"]
+    assert after["pixel"] < 0.95 * before["pixel"]
+
+
+def test_paper_learns_one_module_at_a_time(site):
+    recipe = read_recipe(site.paper)
+    trainer, batch, errors, module1 = Trainer(recipe), open_data(recipe, site.cache).batch(0), [], []
+    for stage in recipe.stage:
+        assert stage.losses == LossWeights(adversarial=1, pixel=1, feature=10, style=1e-4, content=1e-4, ssim=5)
+        errors.append([trainer.advance(batch)["pixel"] for _ in range(stage.steps)])
+        module1.append(tensors_sha256(trainer.generator.module1.state_dict()))
+    assert all(last < 0.5 * first for first, *_, last in errors), errors
+    assert module1[0] == module1[1]
+
+
+def test_an_untrained_module_2_is_not_exported_and_can_be_added_later(site, tmp_path):
+    recipe = adapt_recipe(read_recipe(site.paper), steps=2)
+    first = adapt_recipe(recipe, settings=["stage.2.train=module1"])
+    assert load_weights(train(first, tmp_path / "one", cache=site.cache, device="cpu").weights).config.modules == 1
+    second = adapt_recipe(recipe, start_from=tmp_path / "one")
+    assert load_weights(train(second, tmp_path / "two", cache=site.cache, device="cpu").weights).config.modules == 2
+
+
+@pytest.mark.parametrize("name", ["deeppet", "conditional-gan"])
+def test_the_rivals_learn(site, name):
+    recipe = adapt_recipe(read_recipe(name), settings=["network.width=1", "stage.1.learning_rate=[0.02, 0.02]"])
+    trainer, batch = Trainer(recipe), open_data(read_recipe(site.paper), site.cache).batch(0)
+    first, *_, last = (trainer.advance(batch)["pixel"] for _ in range(8))
+    assert last < 0.9 * first
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_each_loss_alone_moves_the_generator(site, loss):
+    recipe = adapt_recipe(read_recipe(site.compact), settings=[f"stage.1.losses={{{loss}=1}}", "optimiser=adamw"])
+    assert Trainer(recipe).advance(open_data(recipe, site.cache).batch(0))["gradient"] > 0
+
+
+def test_a_killed_run_resumes_to_the_same_bits(site, tmp_path):
+    command = [sys.executable, "-c", KILLED_AT_STEP_7, site.compact, tmp_path, site.cache]
+    assert subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}).returncode
+    assert "Resuming at step 4." in petgan("-o", tmp_path, "--resume", "--cache", site.cache).output
+    assert state(tmp_path) == state(site.run)
+    logs = [[(row["step"], row["pixel"]) for row in run_folder.read_checkpoint(f).log] for f in (tmp_path, site.run)]
+    assert logs[0] == logs[1]
+
+
+def test_ctrl_c_saves_and_dropout_resumes_exactly(site, tmp_path):
+    recipe, options = adapt_recipe(read_recipe(site.paper), steps=4), {"cache": site.cache, "device": "cpu"}
+    train(recipe, tmp_path / "whole", **options)
+    for step in (1, 3):
+        stop = {"progress": lambda done, step=step: done == step / 4 and signal.raise_signal(signal.SIGINT)}
+        run = train(recipe, tmp_path / "parts", resume=True, **options, **stop)
+        assert (run.finished, run.log[-1]["step"]) == (False, step)
+    assert train(recipe, tmp_path / "parts", resume=True, **options).finished
+    assert state(tmp_path / "parts") == state(tmp_path / "whole")
+
+
+def test_two_processes_take_the_step_of_their_joint_batch(site, tmp_path):
+    settings = ["optimiser=adamw", "stage=[{steps=1, losses={pixel=1}}]", "clip_norm=0", "network.style=false"]
+    recipe = adapt_recipe(read_recipe(site.compact), settings=settings)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = ["-m", "petgan", "train", site.compact, "-o", tmp_path, "--cache", site.cache, "--device", "cpu"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    output = subprocess.check_output(
+        [*torchrun, f"--master-port={port}", *command, *(f"--set={setting}" for setting in settings)],
+        env=os.environ | loopback,
+        timeout=600,
+    )
+    assert output.count(b"Finished.") == 1
+    assert load_weights(tmp_path).training["processes"] == 2
+    momenta = []  # after one step, Adam's first moment is in proportion to the gradient
+    for rank in (0, 1):
+        trainer = Trainer(recipe)
+        trainer.advance(open_data(recipe, site.cache).batch(0, rank))
+        momenta.append({key: tensor for key, tensor in trainer.state().items() if key.endswith("exp_avg")})
+    joint = run_folder.read_checkpoint(tmp_path).state
+    assert tensors_sha256(momenta[0]) != tensors_sha256(momenta[1])
+    for key in momenta[0]:
+        torch.testing.assert_close(joint[key], (momenta[0][key] + momenta[1][key]) / 2, rtol=1e-3, atol=1e-7)
+
+
+def test_fine_tuning_starts_from_the_weights_and_uses_the_users_images(site, tmp_path):
+    (tmp_path / "own").mkdir()
+    Picture.fromarray(np.random.default_rng(0).integers(255, size=(30, 40), dtype=np.uint8)).save(
+        tmp_path / "own/a.png"
+    )
+    options = ["--images", tmp_path / "own", "--start-from", site.run, "--set", "data.extra_share=1", "--steps", 2]
+    slow = [f"--set=stage.{stage}.learning_rate=[1e-6, 1e-6]" for stage in (1, 2)]
+    assert petgan(site.compact, "-o", tmp_path / "run", *options, *slow).exit_code == 0
+    before, after = (load_weights(folder).generator.state_dict() for folder in (site.run, tmp_path / "run"))
+    assert 0 < max((before[key] - after[key]).abs().max() for key in before) < 1e-4
+    own, usual = (run_folder.read_checkpoint(f).log[-1]["validation_pixel"] for f in (tmp_path / "run", site.run))
+    assert own != pytest.approx(usual, rel=0.01)
+
+
+def test_a_run_is_not_replaced_or_bent_by_accident(site):
+    before = state(site.run)
+    for options, cause in (
+        ([], "Add --resume"),
+        (["--resume", "--overwrite"], "one of them"),
+        (["--resume", "--set", "network.unets=2"], "cannot change"),
+        (["--overwrite", "--start-from", site.run], "would replace the weights"),
+        (["--overwrite", "--images", site.run / "none"], "no such folder"),
+        (["--overwrite", "--set", "vgg=./none"], "no such file"),
+        (["--overwrite", "--set", "network.widths=[4096, 4096, 4096]"], "limit"),
+    ):
+        result = petgan(site.compact, "-o", site.run, *options)
+        assert (result.exit_code, cause in result.output) == (1, True), result.output
+    assert state(site.run) == before
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing_and_soon_stops_the_run(site):
+    trainer = Trainer(adapt_recipe(read_recipe(site.compact), settings=["stage.1.steps=99"]))
+    before, ones = tensors_sha256(trainer.generator.state_dict()), torch.ones(1, 1, 2, 8, 8)
+    with pytest.raises(PetganError, match="diverged"):
+        for _ in range(20):
+            trainer.advance(Batch(ones.repeat(1, 5, 1, 1, 1), torch.zeros(1, 9), ones * torch.nan, ones))
+    assert tensors_sha256(trainer.generator.state_dict()) == before
+
+
+def test_an_example_that_was_cut_short_is_simulated_again(tmp_path):
+    path = tmp_path / "example.npy"
+    cached(path, lambda: np.arange(99))
+    assert cached(path, lambda: np.zeros(99))[-1] == 98
+    for length in (0, 200):
+        path.write_bytes(path.read_bytes()[:length])
+        assert cached(path, lambda: np.arange(99))[-1] == 98
+    assert list(tmp_path.iterdir()) == [path]
