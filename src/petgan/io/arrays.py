@@ -16,10 +16,10 @@ from petgan.geometry import Array, SinogramGeometry
 from petgan.io import scan_keys
 from petgan.io.blocks import MAX_STACK_BINS, check_sizes, check_values, margins
 from petgan.overrides import Overrides
-from petgan.scanners import find_scanner, mashing_rad
-from petgan.segments import Layout, Segment
-from petgan.sinogram import ScanInfo
-from petgan.source import Counts, Source
+from petgan.scanners import Scanner, find_scanner, mashing_rad
+from petgan.segments import Layout, Segment, siemens_segments
+from petgan.sinogram import Correction, ScanInfo
+from petgan.source import Counts, PlaneSums, Source
 
 _VALUES, _DELAYEDS, _LIVE = ("sinogram", "prompts"), ("delayeds", "randoms"), ("valid_bins",)
 
@@ -82,18 +82,36 @@ def array_blocks(path: Path, layouts: Sequence[Layout]) -> ArrayBlocks:
     raise PetganError(f"{path}: its shape {values.shape} does not fit the scan. Save (planes, views, bins).")
 
 
+def _segments(path: Path, planes: int, scanner: Scanner | None) -> tuple[tuple[Segment, ...], int]:
+    """The segments and the span. More planes than the scanner has direct ones are its segments, in Siemens' order."""
+    if scanner is None or planes < 2 * scanner.rings - 1:
+        return (Segment(0, 0, planes),), 1
+    if planes == 2 * scanner.rings - 1:
+        return (Segment(-scanner.max_difference, scanner.max_difference, planes),), scanner.span
+    for span in (scanner.span, 1):
+        for reach in (scanner.max_difference, *range(span + span // 2, scanner.rings, span), scanner.rings - 1):
+            segments = siemens_segments(scanner.rings, span, reach)
+            if sum(segment.planes for segment in segments) == planes:
+                return segments, span
+    raise PetganError(f"{path}: {planes} planes fit no sinogram of the {scanner.name}. Check --scanner and --by-view.")
+
+
 def describe_array(path: Path, overrides: Overrides) -> Source:
-    """Direct planes of even efficiency. They count as arc-corrected unless an option says otherwise."""
+    """Direct planes of even efficiency, or a named scanner's 3D sinogram. Without a scanner, bins are evenly spaced."""
     arrays, by_view = _load(path), bool(overrides.by_view)
     values, delayeds = _values(path, arrays, by_view), _stack(path, arrays, _DELAYEDS, by_view)
     live = _stack(path, arrays, _LIVE, by_view)
     planes, views, bins = values.shape
+    scanner = find_scanner(overrides.scanner) if overrides.scanner else None
+    segments, span = _segments(path, planes, scanner)
+    planes = 2 * scanner.rings - 1 if scanner and len(segments) > 1 else planes
     check_sizes(path, planes, views, bins)
+    if len(segments) > 1 and live is not None:
+        raise PetganError(f"{path}: 'valid_bins' serves direct planes only. Leave it out, and give --norm.")
     if (delayeds is not None and delayeds.shape != values.shape) or (
         live is not None and live.shape not in (values.shape, (1, views, bins))
     ):
         raise PetganError(f"{path}: its arrays differ in shape. Save each as (planes, views, bins).")
-    scanner = find_scanner(overrides.scanner) if overrides.scanner else None
     usual = scanner.geometry() if scanner else SinogramGeometry(planes, views, bins, math.nan, math.nan)
     bin_mm = overrides.bin_mm or usual.bin_mm
     radius_mm = overrides.ring_radius_mm or (scanner.arc_radius_mm(bin_mm) if scanner else math.nan)
@@ -104,10 +122,11 @@ def describe_array(path: Path, overrides: Overrides) -> Source:
     if overrides.arc_corrected is None and (scanner or overrides.ring_radius_mm):
         obstacles.append("an array does not say how its bins are spaced. Give --arc-corrected or --not-arc-corrected.")
     arc_mm = radius_mm if overrides.arc_corrected is False else None
-    geometry = SinogramGeometry(*values.shape, overrides.plane_mm or usual.plane_mm, bin_mm, first_view_rad, arc_mm)
+    geometry = SinogramGeometry(
+        planes, views, bins, overrides.plane_mm or usual.plane_mm, bin_mm, first_view_rad, arc_mm
+    )
     rings = scanner.rings if scanner and planes == usual.planes else planes
-    reach = scanner.max_difference if scanner and rings != planes else 0
-    layout = Layout(geometry, (Segment(-reach, reach, planes),), rings, arc_mm)
+    layout = Layout(geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm)
     info = ScanInfo(
         scanner=scanner.name if scanner else None,
         resolution_fwhm_mm=scanner.resolution_fwhm_mm if scanner else None,
@@ -117,8 +136,11 @@ def describe_array(path: Path, overrides: Overrides) -> Source:
 
     def read(target: Layout) -> Counts:
         randoms = None if delayeds is None else margins(layout, ArrayBlocks(path, layout, delayeds))
-        return Counts(layout, ArrayBlocks(path, layout, values), randoms)
+        prompts = layout.summed(ArrayBlocks(path, layout, values), target)
+        return Counts(target, prompts, randoms and randoms.summed(layout, target))
 
     terms = None if live is None else lambda: ((np.asarray(live) != 0).astype(np.float32), None)
     obstacles += scan_keys.unknown_lengths(geometry, radius_mm, False)
-    return Source(path, layout, info, read, scanner, obstacles=tuple(obstacles), terms=terms)
+    raw_3d = layout.is_3d and Correction.NORMALISATION not in info.corrections
+    sums = PlaneSums.RING_PAIRS if raw_3d else PlaneSums.EVEN
+    return Source(path, layout, info, read, scanner, 1, sums, span, obstacles=tuple(obstacles), terms=terms)

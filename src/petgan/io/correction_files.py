@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from petgan.io.siemens import debug_blocks, order_prompts
 from petgan.io.sinogram_files import open_header, sources_of
 from petgan.overrides import Overrides
 from petgan.segments import Layout, Reader
+from petgan.sinogram import Correction
 from petgan.source import Source
+
+_SCATTER = "scatter_estim2d_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,7 @@ class Term:
     read: Reader
     blocks: int = 1
     index: int = 0  # among the file's data sets
+    corrections: frozenset[Correction] = frozenset()  # those that its values include
 
     @property
     def origin(self) -> tuple[Path, int]:
@@ -57,7 +62,8 @@ def bare_term(path: Path, scan: Source) -> Term:
     blocks = _bare_blocks(path, scan, {1, scan.tof_bins, scan.tof_bins + (scan.tof_bins > 1)})
     if len(blocks.offsets) > scan.tof_bins:  # a block without TOF leads the TOF bins
         blocks = replace(blocks, offsets=blocks.offsets[1:])
-    return Term(path, blocks.layout, blocks, len(blocks.offsets))
+    normalised = {Correction.NORMALISATION} if path.name.lower().startswith(_SCATTER) else set()
+    return Term(path, blocks.layout, blocks, len(blocks.offsets), corrections=frozenset(normalised))
 
 
 def read_terms(path: Path, scan: Source, overrides: Overrides) -> list[Term]:
@@ -73,8 +79,11 @@ def read_terms(path: Path, scan: Source, overrides: Overrides) -> list[Term]:
     sources = [source.usable() for source in sources_of(open_header(path), named)]
     if sources[0].listmode:
         raise PetganError(f"{path}: this is list mode, where a correction sinogram belongs. Check the option.")
-    opened = [(source.path, source.read(source.layout)) for source in sources]
-    return [Term(name, counts.layout, counts.prompts, counts.blocks, n) for n, (name, counts) in enumerate(opened)]
+    terms = []
+    for index, source in enumerate(sources):
+        counts = source.read(source.layout)
+        terms.append(Term(source.path, counts.layout, counts.prompts, counts.blocks, index, source.info.corrections))
+    return terms
 
 
 @dataclass(frozen=True)
@@ -92,9 +101,9 @@ class DebugFolder:
     @property
     def scatter(self) -> Path | None:
         """Normalised, in direct planes."""
-        found = sorted(path for path in self.path.iterdir() if path.name.lower().startswith("scatter_estim2d_"))
+        found = sorted(path for path in self.path.iterdir() if path.name.lower().startswith(_SCATTER))
         found = [path for path in found if path.suffix.lower() == ".s"]
-        numbered = [path for path in found if path.stem[16:].isdecimal() and int(path.stem[16:]) == self.index]
+        numbered = [path for path in found if re.fullmatch(f"{_SCATTER}0*{self.index}", path.stem.lower())]
         return next(iter(numbered), None) or (found[self.index] if self.index < len(found) > 1 else None)
 
     def emission(self, scan: Source) -> Source:

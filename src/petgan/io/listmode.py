@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -76,6 +77,22 @@ def _thinned(words: NDArray[np.uint32], start: int, keep: float, seed: int) -> N
     return words[np.random.Generator(bits.advance(start)).random(len(words)) < keep]
 
 
+def _sorted_chunks(stream: Stream, words: range, keep: float, seed: int) -> Iterator[tuple[NDArray[np.uint32], float]]:
+    """Each chunk, and the fraction done with it. A thread sorts the next while the caller counts this one."""
+
+    def prepare(start: int) -> tuple[NDArray[np.uint32], float]:
+        stop = min(start + _CHUNK_WORDS, words.stop)
+        chunk = stream.words(start, stop)
+        return np.sort(_thinned(chunk, start, keep, seed) if keep < 1 else chunk), (stop - words.start) / len(words)
+
+    with ThreadPoolExecutor(1) as pool:
+        pending = [pool.submit(prepare, start) for start in words[:1]]
+        for start in words[_CHUNK_WORDS::_CHUNK_WORDS]:
+            pending.append(pool.submit(prepare, start))
+            yield pending.pop(0).result()
+        yield from (last.result() for last in pending)
+
+
 def _add(histogram: np.ndarray, events: NDArray[np.uint32], edges: NDArray[np.uint32], moves: NDArray) -> NDArray:
     """Count sorted events, moving the addresses between each pair of `edges`. Returns how many lay between each."""
     per_plane = np.diff(np.searchsorted(events, edges))
@@ -98,9 +115,7 @@ def _histogram(
     timed = min(source.tof_bins * layout.planes, len(planes))
     prompts, pattern = np.zeros(target.planes * size, np.float32), np.zeros(size, np.int64)
     delayed_planes, strays = np.zeros(len(planes), np.int64), 0
-    for start in range(words.start, words.stop, _CHUNK_WORDS):
-        chunk = stream.words(start, min(start + _CHUNK_WORDS, words.stop))
-        chunk = np.sort(_thinned(chunk, start, source.kept, seed) if source.kept < 1 else chunk)
+    for chunk, done in _sorted_chunks(stream, words, source.kept, seed):
         marks = np.array([edges[-1], _PROMPT, _PROMPT + edges[timed], _TAG], np.uint32)
         delayed_end, prompt_start, prompt_end, tag_start = np.searchsorted(chunk, marks)
         strays += prompt_start - delayed_end + tag_start - prompt_end
@@ -112,7 +127,7 @@ def _histogram(
                 "Check the span, the ring difference and the sizes, and that this is 32-bit list mode."
             )
         if progress:
-            progress(min((start + _CHUNK_WORDS - words.start) / len(words), 1))
+            progress(done)
     stacked = prompts.reshape(-1, views, bins)
 
     def read(segment: Segment) -> Array:

@@ -145,6 +145,11 @@ def _timing(header: Header, info: ScanInfo, frame: int) -> ScanInfo:
     )
 
 
+def has_bed_position(header: Header) -> bool:
+    """Zeros are what writers put where they know no position."""
+    return any(header.number(f"start {way} bed position (mm)", 0) for way in ("horizontal", "vertical"))
+
+
 def bed_centre_lps_mm(header: Header, geometry: SinogramGeometry, position: str) -> tuple[float, float, float]:
     """The stack's centre as Siemens' images place it: planes run down in z, and the axis lies above the bed."""
     start = header.number("start horizontal bed position (mm)", 0.0)
@@ -159,9 +164,7 @@ def bed_centre_lps_mm(header: Header, geometry: SinogramGeometry, position: str)
 def _centre(header: Header, geometry: SinogramGeometry, position: str) -> tuple[float, float, float]:
     if "centre LPS (mm)" in header and len(centre := header.numbers("centre LPS (mm)")) == 3:
         return centre[0], centre[1], centre[2]
-    if any(header.number(f"start {way} bed position (mm)", 0) for way in ("horizontal", "vertical")):
-        return bed_centre_lps_mm(header, geometry, position)
-    return 0.0, 0.0, 0.0  # zeros are what writers put where they know no position
+    return bed_centre_lps_mm(header, geometry, position) if has_bed_position(header) else (0.0, 0.0, 0.0)
 
 
 def scan_info(

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from petgan.errors import PetganError
 from petgan.io import scan_keys
 from petgan.io.containers import read_wrapped, wrapper_of
-from petgan.io.interfile import Header, Payload, existing, find_header, read_header
+from petgan.io.interfile import Header, Payload, existing, find_header, header_beside, read_header
 from petgan.io.siemens import CONTINUOUS, describe_siemens
 from petgan.io.stir import describe_stir
 from petgan.overrides import AS_STORED, Overrides
@@ -45,6 +45,8 @@ def open_header(path: Path) -> Header:
         raise PetganError(f"{path}: {_IMAGE}")
     if path.is_file() and name.endswith(_PACKED_ENDINGS):
         raise PetganError(f"{path}: this file is compressed. Unpack it first.")
+    if path.is_file() and name.endswith(".n") and not header_beside(path):
+        raise PetganError(f"{path}: {REFUSALS[Kind.NORM]}")
     try:
         if wrapper := wrapper_of(path):
             return read_wrapped(wrapper)

@@ -84,16 +84,19 @@ def _roughness(totals: Coordinates, pairs: Array, segments: Sequence[slice]) -> 
 
 
 def likeliest_pairs(totals: Coordinates, candidates: Sequence[Array], segments: Sequence[slice]) -> int:
-    """Which candidate leaves the smoothest axial profile. The first wins unless another is clearly smoother."""
-    first, *others = (_roughness(totals, pairs, segments) for pairs in candidates)
-    return 1 + int(np.argmin(others)) if others and min(others) < 0.6 * first else 0
+    """Which candidate leaves the smoothest axial profile. A later one wins only if it is clearly smoother."""
+    best, roughness = 0, [_roughness(totals, pairs, segments) for pairs in candidates]
+    for index, value in enumerate(roughness):
+        best = index if value < 0.6 * roughness[best] else best
+    return best
 
 
 def _smoothed(counts: np.ndarray, efficiency: np.ndarray, sigma: float) -> np.ndarray:
-    from scipy.ndimage import gaussian_filter
-
-    rate = gaussian_filter(counts, sigma) / np.maximum(gaussian_filter(efficiency.astype(np.float64), sigma), 1e-12)
-    return rate * efficiency
+    """The Gaussian mean of the rate. Two small matrices cost far less than importing SciPy's filter."""
+    views, bins = (
+        np.exp(-0.5 * np.minimum(np.abs(i - i[:, None]) / sigma, 9) ** 2) for i in map(np.arange, counts.shape)
+    )
+    return views @ counts @ bins / np.maximum(views @ efficiency @ bins, 1e-12) * efficiency
 
 
 def smooth_randoms(delayeds: Delayeds, gaps: Array | None) -> tuple[Array, Array]:

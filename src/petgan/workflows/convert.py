@@ -24,6 +24,8 @@ _HDF5 = (".h5", ".hdf5")
 
 @dataclass(frozen=True)
 class Converted:
+    """What was written. `shape` is one stack's; `prompts` and `delayeds` are the input's totals."""
+
     files: tuple[Path, ...]
     frames: int
     beds: int
@@ -83,8 +85,8 @@ def _without_gaps(stack: Sinogram) -> Sinogram:
 
 
 def import_scan(
-    path: Path,
-    output: Path,
+    path: str | Path,
+    output: str | Path,
     options: LoadOptions | None = None,
     *,
     overwrite: bool = False,
@@ -109,8 +111,8 @@ def import_scan(
 
 
 def reorganise_scan(
-    path: Path,
-    output: Path,
+    path: str | Path,
+    output: str | Path,
     options: LoadOptions | None = None,
     *,
     overwrite: bool = False,

@@ -114,7 +114,7 @@ def _of_header(header: Header, overrides: Overrides) -> Facts:
     return facts
 
 
-def describe_file(path: Path, overrides: Overrides = AS_STORED) -> Facts:
+def describe_file(path: str | Path, overrides: Overrides = AS_STORED) -> Facts:
     """Plain values, fit for JSON. `obstacles` says what would stop `reconstruct`; None means unknown."""
     path = Path(path)
     if is_array(path):

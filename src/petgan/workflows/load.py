@@ -106,7 +106,7 @@ class Scan:
         return corrections.calibrate(stack, options.calibration) if options.calibration else stack
 
 
-def load_scan(path: Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
+def load_scan(path: str | Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
     """Open a sinogram, a set, list mode or an imported file, and read its reference frame.
 
     `progress` follows that first reading only.

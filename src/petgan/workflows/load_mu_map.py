@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from petgan.errors import PetganError
 from petgan.geometry import Array, Coordinates
+from petgan.image import Image, scanner_to_lps
+from petgan.io.interfile import find_header, read_header
+from petgan.io.scan_keys import has_bed_position
 from petgan.physics import attenuation_map
+from petgan.sinogram import ScanInfo
 from petgan.source import Source
 from petgan.workflows.load_options import LoadOptions
 
@@ -27,6 +32,25 @@ class PlacedMap:
     centre_lps_mm: Coordinates
 
 
+def _affine(path: Path, image: Image, info: ScanInfo) -> Coordinates:
+    """An Interfile map without a bed position lies on the scanner's axes, wherever the scan puts the patient."""
+    affine = image.affine_lps.copy()
+    if not path.name.lower().endswith((".hv", ".v", ".v.hdr")):
+        return affine
+    header = read_header(find_header(path))
+    if header.is_siemens:
+        if has_bed_position(header):
+            return affine
+        affine[2, 3] -= affine[2] @ _middle(image)
+    affine[:3] = scanner_to_lps(info.patient_position) @ scanner_to_lps(header.patient_position or "HFS").T @ affine[:3]
+    affine[:3, 3] += info.centre_lps_mm
+    return affine
+
+
+def _middle(image: Image) -> Coordinates:
+    return np.append((np.array(image.values.shape[::-1]) - 1) / 2, 1)
+
+
 def place(source: Source, options: LoadOptions) -> PlacedMap:
     from petgan.io.images import read_image
 
@@ -35,12 +59,11 @@ def place(source: Source, options: LoadOptions) -> PlacedMap:
     scaled = (np.maximum(image.values, 0) * np.float32(options.mu_scale), "scaled units") if options.mu_scale else None
     if not (converted := scaled or attenuation_map.to_per_cm(image)):
         raise PetganError(f"{options.mu_map}: its values are not HU, 1/cm or 1/mm. Give --mu-scale to make them 1/cm.")
-    (per_cm, unit), affine, geometry = converted, image.affine_lps.copy(), source.layout.geometry
+    (per_cm, unit), affine, geometry = converted, _affine(options.mu_map, image, source.info), source.layout.geometry
     affine[:3, 3] += options.mu_shift_mm or 0
     moved = replace(image, values=per_cm, affine_lps=affine)
     per_mm, reached = attenuation_map.on_scanner_axes(moved, geometry, source.info)
-    centre = affine[:3] @ (*(np.array(per_cm.shape[::-1]) - 1) / 2, 1)
-    return PlacedMap(per_mm, geometry.bin_mm, reached, unit, centre)
+    return PlacedMap(per_mm, geometry.bin_mm, reached, unit, affine[:3] @ _middle(image))
 
 
 def line_integrals(source: Source, options: LoadOptions, emission: Array) -> tuple[Array, tuple[str, ...]]:

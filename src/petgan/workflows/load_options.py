@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -18,6 +19,8 @@ class Rebinning(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(Overrides):
+    """The input options of every command that reads a scan; see docs/formats.md. Paths can be given as text."""
+
     norm: Path | None = None  # a multiplier
     acf: Path | None = None  # a multiplier
     mu_map: Path | None = None
@@ -38,6 +41,15 @@ class LoadOptions(Overrides):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("norm", "acf", "mu_map", "background", "randoms", "scatter", "e7_folder"):
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, Path(path))
+        if self.rebinning not in list(Rebinning):
+            raise PetganError(f"--rebin: '{self.rebinning}' is unknown. Choose from {', '.join(Rebinning)}.")
+        if not all(map(math.isfinite, self.mu_shift_mm or ())):
+            raise PetganError(f"--mu-shift: {self.mu_shift_mm} is not a distance. Give three numbers in mm.")
+        if not self.mu_map and (self.mu_scale or self.mu_shift_mm):
+            raise PetganError("--mu-scale and --mu-shift need a map. Give --mu-map, or leave them out.")
         require_positive("--calibration", self.calibration)
         require_positive("--mu-scale", self.mu_scale)
         if not 0 < self.keep <= 1:

@@ -22,7 +22,7 @@ from petgan.recon.settings import Progress
 from petgan.source import Source
 from petgan.workflows.load_frames import parse_frames
 from petgan.workflows.load_options import LoadOptions
-from petgan.workflows.load_terms import Place
+from petgan.workflows.load_terms import Place, check_once
 
 _ENDING = re.compile(r"(\.[sla])?\.(hdr(\.stir)?|mhdr|hs|h33|h5|hdf5|np[yz]|ptd|ima|dcm)$", re.IGNORECASE)
 
@@ -135,8 +135,7 @@ def open_sources(path: Path, options: LoadOptions, progress: Progress | None = N
         sources = _list_frames(header, sources[0].usable(), options, progress)
         return Sources(identity, [[source] for source in sources], sources)
     if options.e7_folder:
-        if done := sorted(sources[0].info.corrections):
-            raise header.error(f"already corrected for {done[0]}. Give --e7-folder the header of the raw sinogram.")
+        check_once(sources[0], options)
         sources = [DebugFolder(options.e7_folder, index).emission(source) for index, source in enumerate(sources)]
     sources = _on_one_clock([source.usable() for source in sources])
     frames, gated = arrange(header, sources)

@@ -17,6 +17,7 @@ from petgan.errors import PetganError
 from petgan.geometry import Array
 from petgan.io.correction_files import Term
 from petgan.physics import corrections, efficiency, rebinning
+from petgan.physics.support import find_support
 from petgan.segments import Layout, Reader, Segment
 from petgan.sinogram import Correction, Sinogram
 from petgan.source import Counts, PlaneSums, Source
@@ -51,9 +52,9 @@ class Survey:
     notes: tuple[str, ...]
 
 
-def _is_counts(values: Array) -> bool:
-    sample = values[len(values) // 2 :: 16]
-    return bool(sample.min() >= 0 and np.array_equal(sample, np.rint(sample)))
+def _is_whole(values: Array) -> bool:
+    """Whole numbers are counts, or differences of counts."""
+    return all(np.array_equal(plane, np.rint(plane)) for plane in values)
 
 
 def _pair_readers(source: Source, whole_numbers: bool) -> list[tuple[Reader | None, str]]:
@@ -62,6 +63,7 @@ def _pair_readers(source: Source, whole_numbers: bool) -> list[tuple[Reader | No
     virtual = source.scanner.virtual_rings(layout.rings) if source.scanner else range(0)
 
     def pairs(dead: range, reach: int) -> Reader:
+        @cache
         def read(s: Segment) -> Array:
             return layout.ring_pairs(replace(s, low=max(s.low, -reach), high=min(s.high, reach)), dead)[:, None, None]
 
@@ -69,10 +71,12 @@ def _pair_readers(source: Source, whole_numbers: bool) -> list[tuple[Reader | No
 
     reaches = [layout.rings] + [source.span // 2] * (source.plane_sums == PlaneSums.REBINNED and source.span > 1)
     note = "Ring pairs per plane are corrected."
-    ways: list[tuple[Reader | None, str]]
-    ways = [(pairs(dead, reach), note) for reach in reaches for dead in dict.fromkeys((virtual, range(0)))]
+    real = [(pairs(virtual, reach), note) for reach in reaches]
+    gapless = [(pairs(range(0), reach), note) for reach in reaches if virtual]  # as simulators have the scanner
     even = (None, "The planes show no pattern of ring pairs, and are taken as evenly efficient.")
-    return [even, *ways] if source.plane_sums == PlaneSums.REBINNED and not whole_numbers else [*ways, even]
+    if source.plane_sums != PlaneSums.REBINNED:
+        return [*real, *gapless, even]
+    return [*real, even, *gapless] if whole_numbers else [even, *real, *gapless]
 
 
 def _ring_pairs(source: Source, counts: Counts, whole_numbers: bool, forced: bool) -> tuple[Reader | None, str]:
@@ -117,13 +121,14 @@ def _choose_fore(source: Source, direct: Array, whole_numbers: bool, options: Lo
 
 def survey(source: Source, counts: Counts, direct: Array, options: LoadOptions, has_norm: bool) -> Survey:
     scanner, notes = source.scanner, []
-    whole_numbers, gaps, pairs, fore = _is_counts(direct), None, None, False
+    whole_numbers, gaps, pairs, fore = _is_whole(direct), None, None, False
     if counts.blocks > 1:
         notes.append(f"{counts.blocks} TOF bins are summed.")
     if scanner and scanner.gap_period and source.layout.geometry.arc_radius_mm:
         normalised = Correction.NORMALISATION in source.info.corrections
-        pattern = (direct if whole_numbers else np.abs(direct)).sum(0)
-        gaps = efficiency.block_efficiency(pattern, scanner.crystals, scanner.gap_period, normalised, whole_numbers)
+        poisson = whole_numbers and direct.min() >= 0
+        pattern = (direct if poisson else np.abs(direct)).sum(0)
+        gaps = efficiency.block_efficiency(pattern, scanner.crystals, scanner.gap_period, normalised, poisson)
         notes += ["The gaps between detector blocks are modelled."] * (gaps is not None and not has_norm)
     if options.ring_pairs or (options.ring_pairs is None and source.plane_sums != PlaneSums.EVEN and not has_norm):
         pairs, note = _ring_pairs(source, counts, whole_numbers, bool(options.ring_pairs))
@@ -186,6 +191,8 @@ def _background(
         elif name == "normalised_scatter":
             scatter = load_terms.normalised_scatter(term, layout)
             parts.append(lambda segment, scatter=scatter: scatter(segment) * bed.detector(segment) * bed.pairs(segment))
+    if source.kept < 1:  # the files describe all events
+        parts = [lambda segment, part=part: part(segment) * np.float32(source.kept) for part in parts]
     covered = Correction.RANDOMS in source.info.corrections or terms.keys() & {"background", "randoms"}
     delayeds = None if covered else counts.delayeds
     if delayeds and delayeds.per_plane.any():
@@ -229,15 +236,14 @@ def direct_prompts(counts: Counts) -> Array:
 def to_stack(source: Source, counts: Counts, direct: Array, terms: dict[str, Term], bed: Bed) -> Sinogram:
     """`direct` is `direct_prompts(counts)`."""
     by_segment, background, used_delayeds = _background(source, counts, terms, bed)
+    values = _direct(counts.layout, bed.live_only(counts.prompts)) if bed.norm else direct
+    geometry, multiplier = source.layout.geometry, bed.multiplier
     if bed.survey.fore:
-        values = _fore(counts, by_segment, bed)
+        single_slice, values = values, _fore(counts, by_segment, bed)
         values *= bed.direct_efficiency
         values += 0 if background is None else background
-    elif bed.norm:
-        values = _direct(counts.layout, bed.live_only(counts.prompts))
-    else:
-        values = direct
-    multiplier = bed.multiplier
+        if support := find_support(Sinogram(single_slice, geometry, multiplier=multiplier, background=background)):
+            np.copyto(values, single_slice, where=rebinning.missing_lines(geometry, support))
     own_multiplier, own_background = source.terms() if source.terms else (None, None)
     if own_multiplier is not None:
         multiplier = own_multiplier if multiplier is None else multiplier * own_multiplier
@@ -246,5 +252,5 @@ def to_stack(source: Source, counts: Counts, direct: Array, terms: dict[str, Ter
     done = source.info.corrections | load_terms.corrected_by(terms) | ({Correction.RANDOMS} if used_delayeds else set())
     info = replace(source.info, corrections=done | ({Correction.ATTENUATION} if bed.logarithms else set()))
     notes = bed.survey.notes + ("Randoms come from the smoothed delayed counts.",) * used_delayeds
-    stack = corrections.noted(Sinogram(values, source.layout.geometry, info, multiplier, background), *notes)
+    stack = corrections.noted(Sinogram(values, geometry, info, multiplier, background), *notes)
     return corrections.scaled(stack, 1 / source.kept) if source.kept < 1 else stack

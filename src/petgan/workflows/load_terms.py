@@ -15,7 +15,7 @@ from petgan.io.correction_files import DebugFolder, Term, bare_term, read_terms
 from petgan.physics.corrections import reciprocal
 from petgan.segments import Layout, Reader, Segment
 from petgan.sinogram import Correction
-from petgan.source import Source
+from petgan.source import PlaneSums, Source
 from petgan.workflows.load_options import LoadOptions
 
 _DEBUG_FILES = {"norm": "norm3d_{:02d}.a", "acf": "acf_{:02d}.a", "randoms": "smoothed_rand_{:02d}.s"}
@@ -51,13 +51,14 @@ def check_once(source: Source, options: LoadOptions) -> None:
         if twice := sorted(corrects & done):
             other = ", or give --randoms or --scatter alone" if name == "background" else ""
             raise PetganError(f"{source.path}: already corrected for {twice[0]}. Leave out {flag}{other}.")
-        if (
-            name in IN_COUNTS
-            and not (source.imported and source.terms)
-            and done - {Correction.RANDOMS, Correction.SCATTER}
-        ):
-            scaled = sorted(done - {Correction.RANDOMS, Correction.SCATTER})[0]
-            raise PetganError(f"{path}: is in counts, but the scan is already corrected for {scaled}. Give raw data.")
+        if name in IN_COUNTS and (scaled := sorted(done - _CORRECTS["background"])):
+            raise PetganError(
+                f"{path}: is in counts, but the scan is already corrected for {scaled[0]}. Give raw data."
+            )
+    if options.e7_folder and done:
+        raise PetganError(f"{source.path}: already corrected for {min(done)}. Give --e7-folder the raw sinogram.")
+    if options.ring_pairs and Correction.NORMALISATION in done:
+        raise PetganError(f"{source.path}: already normalised, which covers the ring pairs. Leave out --ring-pairs.")
     if source.imported and source.terms and (options.norm or options.e7_folder or options.ring_pairs):
         raise PetganError(f"{source.path}: its efficiencies were settled on import. Give that option to petgan import.")
     if options.calibration and Correction.CALIBRATION in done:
@@ -82,10 +83,8 @@ def _debug_terms(source: Source, options: LoadOptions, place: Place, given: set[
     paths["normalised_scatter"] = folder.scatter
     if not any(paths.values()):
         raise PetganError(f"{folder.path}: it has no norm3d_{folder.index:02d}.a or the like. Run e7-tools with -d.")
-    if source.listmode and (options.frames or options.keep < 1):  # those two belong to e7's frame, not to these
+    if source.listmode and options.frames:  # those two belong to e7's frame, not to these
         paths |= {"randoms": None, "normalised_scatter": None}
-    if paths["normalised_scatter"] and not (paths["norm"] or options.norm):
-        raise PetganError(f"{folder.path}: its scatter needs norm3d_{folder.index:02d}.a, which is missing. Add it.")
     return {name: bare_term(path, source) for name, path in paths.items() if path and not _CORRECTS[name] & given}
 
 
@@ -93,8 +92,14 @@ def find_terms(source: Source, options: LoadOptions, place: Place) -> dict[str, 
     """By the names of `_CORRECTS`. A file that is named outright wins over the debug folder's."""
     named = {name: path for name in ("norm", "acf", *IN_COUNTS) if (path := getattr(options, name))}
     terms = {name: _pick(name, read_terms(path, source, options), place) for name, path in named.items()}
+    if "scatter" in terms and Correction.ATTENUATION in terms["scatter"].corrections:
+        raise PetganError(f"{options.scatter}: this scatter is corrected for attenuation. Give it in counts.")
+    if "scatter" in terms and Correction.NORMALISATION in terms["scatter"].corrections:
+        terms["normalised_scatter"] = terms.pop("scatter")
     if options.e7_folder:
         terms |= _debug_terms(source, options, place, corrected_by([*terms, *["mu_map"] * bool(options.mu_map)]))
+    if (scatter := terms.get("normalised_scatter")) and "norm" not in terms:
+        raise PetganError(f"{scatter.path}: this scatter is normalised, so the norm is needed too. Give --norm.")
     return terms
 
 
@@ -108,7 +113,8 @@ def working_layout(source: Source, terms: dict[str, Term]) -> Layout:
     for term in terms.values():
         if layout.is_3d and term.layout.is_3d and not set(layout.segments) <= set(term.layout.segments):
             layout = replace(layout, segments=term.layout.segments) if term.layout.holds(layout) else layout
-    if source.listmode and layout.planes > 2000 and source.span == 1 and layout is source.layout:
+    unhindered = layout is source.layout and (source.listmode or not terms)
+    if unhindered and layout.planes > 2000 and source.span == 1 and source.plane_sums == PlaneSums.RING_PAIRS:
         return layout.spanned(source.scanner.span if source.scanner else 11)
     return layout
 
@@ -186,5 +192,7 @@ def normalised_scatter(term: Term, layout: Layout) -> Reader:
     """Each direct plane serves all segments at its axial position."""
     if term.layout.is_3d:
         return summed_to(term, layout, term.read)
+    if term.layout.geometry.shape != layout.geometry.shape or not _same_bins(term.layout.geometry, layout.geometry):
+        raise _mismatch(term, layout)
     direct = cache(lambda: term.read(term.layout.segments[0]))
     return lambda segment: direct()[layout.positions(segment)]
