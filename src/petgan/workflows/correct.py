@@ -16,7 +16,7 @@ from petgan.io.preview import write_preview
 from petgan.physics.corrections import fill_gaps, noted
 from petgan.recon.attenuation import AttenuationMap, estimate_attenuation, with_attenuation
 from petgan.recon.correction_settings import CorrectionOptions
-from petgan.recon.settings import Method, Progress
+from petgan.recon.settings import Progress
 from petgan.sinogram import Correction, Sinogram
 from petgan.workflows.progress import part
 
@@ -67,7 +67,6 @@ def correct(
     source_name: str,
     progress: Progress | None = None,
     *,
-    method: Method = Method.GAN,
     mu_map: tuple[Array, float] | None = None,
 ) -> Corrected:
     """Motion correction merges the frames into one. `mu_map` is the map they were corrected with, and its pixel."""
@@ -86,7 +85,7 @@ def correct(
             frames = [_total(frames)]
         if options.attenuation:
             attenuation, frames = _attenuated(frames, _total(frames), options, psf_fwhm_mm)
-        return Corrected([_turned(frames[0], options, method)] if options.motion else frames, attenuation)
+        return Corrected([_turned(frames[0], options, psf_fwhm_mm)] if options.motion else frames, attenuation)
     except PetganError as error:
         if source_name in str(error):
             raise
@@ -114,10 +113,10 @@ def _marked(sinogram: Sinogram, *notes: str) -> Sinogram:
     return noted(replace(sinogram, info=info), *notes)
 
 
-def _turned(sinogram: Sinogram, options: CorrectionOptions, method: Method) -> Sinogram:
-    """The sinogram with the poses that the projector is to model."""
-    if method == Method.FBP:
-        return noted(sinogram, "Motion was not corrected: FBP cannot model a turn within one sinogram.")
+def _turned(sinogram: Sinogram, options: CorrectionOptions, psf_fwhm_mm: float) -> Sinogram:
+    """The sinogram with the given turns undone, or the one that it shows beyond doubt."""
+    from petgan.recon.motion_turn import undo_poses
+
     poses = [Pose(turn.share, math.radians(turn.degrees), turn.shift_xy_mm) for turn in options.turns]
     origin = "as given"
     if not poses:
@@ -133,7 +132,8 @@ def _turned(sinogram: Sinogram, options: CorrectionOptions, method: Method) -> S
         poses, origin = [evidence.pose], f"estimated from the data ({scores})"
     spelled = " ".join(map(_as_option, poses))
     reference = Pose(share=1 - sum(pose.share for pose in poses))
-    return _marked(replace(sinogram, poses=(reference, *poses)), f"Motion was modelled as {spelled}, {origin}.")
+    still = undo_poses(sinogram, (reference, *poses), psf_fwhm_mm)
+    return _marked(still, f"Motion was modelled as {spelled}, {origin}.")
 
 
 def _as_option(pose: Pose) -> str:
