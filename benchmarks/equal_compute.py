@@ -72,7 +72,7 @@ def compare(models, picture):
         if model.preset == "paper" and model.config.modules == 2:
             methods[f"{name}, Module 1"] = Settings(modules=1), model
         methods[name] = Settings(), model
-    sets = [[held_out.case(name, n, TRUES_PER_PLANE) for n, name in enumerate(names)] for names in SETS.values()]
+    sets = [[held_out.case(name, TRUES_PER_PLANE, n) for n, name in enumerate(names)] for names in SETS.values()]
     sheet = [[("truth", cases[0].truth[6] / cases[0].truth[6].max())] for cases in sets]
     harness.heading("Method", "Parameters", "Steps", *(f"{s}: {score}" for s in SETS for score in ("rRMSE", "SSIM")))
     for name, (settings, model) in methods.items():

@@ -23,7 +23,7 @@ class Case(NamedTuple):
     truth: np.ndarray
 
 
-def case(generator, number, trues_per_plane, psf_fwhm_mm=0.0, attenuated=False):
+def case(generator, trues_per_plane, number, psf_fwhm_mm=0.0, attenuated=False):
     """One object from a generator of `training.phantoms`, simulated on voxels of half the grid's size."""
     rng = np.random.default_rng((SEED, number))
     axes, pixel_mm = fine_axes(GEOMETRY, (116, 104))

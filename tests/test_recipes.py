@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from petgan.errors import PetganError
+from petgan.networks.paper import PaperConfig
 from petgan.workflows.recipes import adapt_recipe, as_table, parse_recipe, read_recipe, shipped_recipes
 
 TEXT = 'preset = "paper"\n[network]\nwidth = 8\n[[stage]]\nsteps = 1000\n'
@@ -41,6 +42,12 @@ effective central bin size (cm) := 0.25
 def test_shipped_recipes_survive_a_checkpoint(name):
     recipe = read_recipe(name)
     assert parse_recipe(as_table(recipe), name) == recipe
+
+
+def test_the_paper_recipe_has_the_papers_settings():
+    recipe, weights = read_recipe("paper"), dict(adversarial=1, pixel=1, feature=10, style=1e-4, content=1e-4, ssim=5)
+    assert all(vars(stage.losses) == weights for stage in recipe.stage)
+    assert (recipe.config, recipe.receptive_field, recipe.vgg) == (PaperConfig(), 10, "timm/vgg19.tv_in1k")
 
 
 def test_a_recipe_as_windows_saves_it_and_people_type_it(tmp_path):

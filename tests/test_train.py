@@ -21,7 +21,7 @@ from petgan.networks.weights import load_weights, tensors_sha256
 from petgan.training.batch import Batch
 from petgan.training.cache import cached
 from petgan.training.loop import Trainer
-from petgan.training.recipe import LOSSES, LossWeights
+from petgan.training.recipe import LOSSES
 from petgan.workflows import run_folder
 from petgan.workflows.recipes import adapt_recipe, open_data, read_recipe
 from petgan.workflows.train import train
@@ -93,7 +93,6 @@ def test_paper_learns_one_module_at_a_time(site):
     recipe = read_recipe(site.paper)
     trainer, batch, errors, module1 = Trainer(recipe), open_data(recipe, site.cache).batch(0), [], []
     for stage in recipe.stage:
-        assert stage.losses == LossWeights(adversarial=1, pixel=1, feature=10, style=1e-4, content=1e-4, ssim=5)
         errors.append([trainer.advance(batch)["pixel"] for _ in range(stage.steps)])
         module1.append(tensors_sha256(trainer.generator.module1.state_dict()))
     assert all(last < 0.5 * first for first, *_, last in errors), errors

@@ -89,10 +89,12 @@ validation_examples = 1
 [[stage]]
 train = "module1"
 steps = 10
-learning_rate = [0.05, 0.05]
+learning_rate = [0.03, 0.03]
+losses = {ALL_LOSSES}
 
 [[stage]]
 train = "module2"
 steps = 10
-learning_rate = [0.05, 0.05]
+learning_rate = [0.03, 0.03]
+losses = {ALL_LOSSES}
 """

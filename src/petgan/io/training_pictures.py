@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ def write_curves(path: Path, log: Sequence[Mapping[str, float]], panels: Mapping
     from matplotlib.figure import Figure
 
     figure = Figure((4.2 * len(panels), 3.6), layout="constrained")
-    changes = [row["step"] for row, later in zip(log, log[1:], strict=False) if row["stage"] != later["stage"]]
+    changes = [row["step"] for row, later in pairwise(log) if row["stage"] != later["stage"]]
     for axes, (title, columns) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for column in columns:
             if points := [(row["step"], row[column]) for row in log if row.get(column, 0) > 0]:
