@@ -52,7 +52,8 @@ def test_the_paper_recipe_has_the_papers_settings():
 
 def test_a_recipe_as_windows_saves_it_and_people_type_it(tmp_path):
     (tmp_path / "clean.toml").write_text(TEXT)
-    (tmp_path / "typed.toml").write_bytes(TEXT.replace("1000", "1e3").replace("\n", " \r\n\r\n").encode("utf-8-sig"))
+    typed = TEXT.replace("1000", "1e3").replace("paper", "Paper")
+    (tmp_path / "typed.toml").write_bytes(typed.replace("\n", " \r\n\r\n").encode("utf-8-sig"))
     assert read_recipe(tmp_path / "typed.toml") == read_recipe(tmp_path / "clean.toml")
 
 

@@ -52,6 +52,7 @@ def _checked(hint: Any, value: Any, key: str) -> Any:
     if origin in (Union, UnionType):
         return None if value is None and NoneType in arguments else _checked(arguments[0], value, key)
     if origin is Literal:
+        value = value.lower() if isinstance(value, str) else value
         if not any(value == choice and type(value) is type(choice) for choice in arguments):
             raise ValueError(f"{key} must be one of {', '.join(map(str, arguments))}, not {value!r:.40}")
         return value

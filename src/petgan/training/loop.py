@@ -177,7 +177,9 @@ class Trainer:
             coarse, refined = self.generator(batch.inputs, batch.conditions, latent)
         return coarse.float(), (coarse if stage.train == "module1" else refined).float()
 
-    def _planes(self, batch: Batch, source: Tensor, output: Tensor, every: bool = False) -> list[Tensor]:
+    def _planes(
+        self, batch: Batch, source: Tensor, output: Tensor, every: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The module's input, its output and the truth on a few planes, from -1 to 1."""
         counted = (batch.weight > 0).flatten(0, 2)
         odds = counted.flatten(1).float().mean(1)
@@ -187,7 +189,8 @@ class Trainer:
             chosen = torch.multinomial(odds + 1e-9, min(self.recipe.planes_per_step, len(odds)))
         given, fake, real = (volume.flatten(0, 2)[chosen] for volume in (source, output, batch.target))
         planes = [plane[:, None] for plane in (given, torch.where(counted[chosen], fake, real), real)]
-        return [losses.squash(plane) for plane in planes] if self.recipe.preset == "compact" else planes
+        given, fake, real = map(losses.squash, planes) if self.recipe.preset == "compact" else planes
+        return given, fake, real
 
     def _plane_losses(
         self,

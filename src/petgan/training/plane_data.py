@@ -106,7 +106,7 @@ class PlaneData:
     def _simulate(self, part: int, number: int) -> np.ndarray:
         rng, brains = np.random.default_rng((self._config.seed, part, number)), part % _VALIDATION == _BRAINS
         config, half_width_mm = self._config, rng.uniform(100, 140) if rng.random() < 0.9 else rng.uniform(70, 100)
-        pixel_mm, planes = 2 * half_width_mm / SIZE, []
+        pixel_mm, planes = 2 * half_width_mm / SIZE, list[Array]()
         while len(planes) < _GROUP:
             source = brain if brains else GENERATORS[choose(config.mix, rng)]
             if config.extra is not None and not brains and rng.random() < config.extra_share:

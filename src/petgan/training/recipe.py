@@ -54,7 +54,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Recipe:
-    preset: str
+    preset: Literal["compact", "paper", "deeppet"]
     stage: tuple[Stage, ...]
     version: Literal[1] = 1
     network: dict[str, Any] = field(default_factory=dict)

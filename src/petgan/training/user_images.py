@@ -24,7 +24,7 @@ class UserImages:
     readers: Sequence[Callable[[], Array | Image]]
 
     def __call__(self, axes: Axes, rng: Generator) -> Phantom:
-        image = self.readers[rng.integers(len(self.readers))]()
+        image = self.readers[int(rng.integers(len(self.readers)))]()
         _, y, x = open_grid(axes)
         body = (y / y.max()).square() + (x / x.max()).square() < 0.95
         drawn = _from_volume(image, axes, rng) if isinstance(image, Image) else _from_picture(image, axes, rng)

@@ -42,7 +42,9 @@ def read_recipe(source: str | Path) -> Recipe:
     except UnicodeDecodeError:
         raise PetganError(f"{path}: is not UTF-8 text. Save the recipe as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PetganError(f"{path}: is not valid TOML: {error}. Put Windows paths in 'single quotes'.") from None
+        raise PetganError(
+            f"{path}: is not valid TOML: {error}. Text needs quotes, and Windows paths 'single' ones."
+        ) from None
     return parse_recipe(table, str(path))
 
 
