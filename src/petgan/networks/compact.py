@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv3d, linear
@@ -161,6 +162,11 @@ class CompactGenerator(nn.Module):
         """The hidden convolutions' weights, for Muon."""
         layers = (layer for name, layer in self.named_modules() if not name.endswith("decoder"))
         return [layer.weight for layer in layers if isinstance(layer, Convolution | Expansion)]
+
+
+def fixed_latent(size: int, seed: int) -> Tensor:
+    """The latent that reconstruction uses. NumPy draws it, so it is the same on every device."""
+    return torch.from_numpy(np.random.default_rng(seed).standard_normal((1, size), np.float32))
 
 
 def _mapping(inputs: int, depth: int) -> nn.Sequential:

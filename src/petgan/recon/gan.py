@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool3d, interpolate, pad
 
 from petgan.geometry import FWHM_PER_SIGMA
-from petgan.networks.compact import CELL, CompactGenerator
+from petgan.networks.compact import CELL, CompactGenerator, fixed_latent
 from petgan.physics.blur import separable, smoothing_matrices
 from petgan.physics.noise import Measurement
 from petgan.physics.projector import Resolution, System
@@ -75,7 +75,7 @@ def generate(
     evidence: Evidence, generator: CompactGenerator, system: System, planes: int, modules: int, seed: int
 ) -> Tensor:
     """The learned image, of shape (pixels, planes)."""
-    latent = torch.randn(1, generator.config.latent, generator=torch.Generator().manual_seed(seed))
+    latent = fixed_latent(generator.config.latent, seed)
     outputs = generator(evidence.inputs[None], evidence.conditions[None], latent.to(system.device))
     rows, columns = system.lattice.mask.shape
     return system.unboxed(outputs[modules - 1][0, 0, :planes, :rows, :columns]).clamp_min_(0)
