@@ -196,6 +196,12 @@ def test_manifests_as_people_save_them(scans, tmp_path, text):
     assert found == [(scans[0], "../Zoë", 4.5, tmp_path / "out/_Zoë"), (scans[1], "s2", 3, tmp_path / "out/s2")]
 
 
+def test_a_bare_list_of_files_is_a_manifest(scans, tmp_path):
+    (tmp_path / "list.txt").write_text("in/s2.hs\n\nin/s1.s\n", encoding="utf-8")
+    jobs = plan([tmp_path / "list.txt"], tmp_path / "out", ReconstructOptions())
+    assert [job.tasks[0].options.subject for job in jobs] == ["s2", "s1"]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

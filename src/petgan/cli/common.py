@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from typer.core import TyperCommand
 
 # Markup is off, so users' text stays text. Style with `style=` or `rich.text.Text`.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -26,6 +27,21 @@ Overwrite = Annotated[
 Device = Annotated[
     DeviceName, typer.Option("--device", help="Where to compute. auto takes a CUDA GPU if there is one.")
 ]
+
+
+class PanelledCommand(TyperCommand):
+    """Plain help with the options under their `rich_help_panel` titles. Rich's own help takes twice as long to show."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name.title()}s"
+            if record := parameter.get_help_record(ctx):
+                panels.setdefault(title, []).append(record)
+        for title, records in panels.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 
 from petgan import __version__
 from petgan.cli import startup
+from petgan.cli.common import PanelledCommand
 from petgan.errors import PetganError
 from petgan.workflows.failures import explain
 
@@ -73,13 +74,13 @@ def _petgan(
 
 for _group in GROUPS:
     import_module(f"petgan.cli.{_group}").register(app)
+for _command in app.registered_commands:
+    _command.cls = PanelledCommand
 
 
 def main() -> None:
     """Run as a process. Tests and other programs call `app` instead."""
-    startup.tune_memory()
-    if sys.argv[1:2] in (["reconstruct"], ["demo"], ["simulate"], ["simulate-artefacts"]):
-        startup.defer_unused_imports()
+    startup.prepare(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` tidies up as Ctrl-C does
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):

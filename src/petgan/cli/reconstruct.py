@@ -174,6 +174,8 @@ def _summarise_scan(outcome: Outcome) -> None:
         f"  method   {outcome.method}{f', PSF {psf_mm:.3g} mm' * (psf_mm > 0)}, on {facts['Settings']['device']}"
     )
     console.print(f"  image    {size} voxels of {voxel} mm{counts}, in {facts['Units']}")
+    if facts.get("Prompts") is not None:
+        console.print(f"  counts   {facts['Prompts']:,} prompts, {facts['Delayeds']:,} delayeds")
     console.print(f"  misfit   {misfit:.2f} ({verdict})")
     _print_assumptions([facts])
     console.print("  files    image.nii.gz, image.json, dicom/, preview.png (research output)")

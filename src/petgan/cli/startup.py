@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -19,6 +20,7 @@ from typing import Any
 # torch's import order is delicate, so any other release is imported whole.
 CHECKED_TORCH = "2.13"
 _FOR_COMPILING = ("torch.export",)
+_TRAINING_NOTHING = ("reconstruct", "demo", "simulate", "simulate-artefacts")
 _FOR_DOWNLOADING = ("requests",)  # pydicom imports it, to fetch its own sample files
 
 
@@ -37,17 +39,15 @@ class _Deferred(ModuleType):
         return getattr(import_module(self.__name__), name)
 
 
-def tune_memory() -> None:
+def prepare(arguments: Sequence[str]) -> None:
+    """Call this with the command line, before torch is imported."""
     gc.set_threshold(200_000, 20, 100)  # at the default, importing torch sets off hundreds of collections
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages on Linux: far fewer page faults
-
-
-def defer_unused_imports() -> None:
-    """For commands that run networks but train none."""
-    spec = find_spec("torch")
-    checked = spec and spec.origin and any(Path(spec.origin).parents[1].glob(f"torch-{CHECKED_TORCH}.*-info"))
-    for name in _FOR_DOWNLOADING + _FOR_COMPILING * bool(checked):
-        sys.modules.setdefault(name, _Deferred(name))
+    if arguments and arguments[0] in _TRAINING_NOTHING:
+        spec = find_spec("torch")
+        checked = spec and spec.origin and any(Path(spec.origin).parents[1].glob(f"torch-{CHECKED_TORCH}.*-info"))
+        for name in _FOR_DOWNLOADING + _FOR_COMPILING * bool(checked):
+            sys.modules.setdefault(name, _Deferred(name))
 
 
 def leave(status: list[int]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -15,7 +16,7 @@ SUFFIXES = (".csv", ".tsv", ".txt")
 _SYNONYMS = {
     "input": r"(input|file|path|scan|sinogram)s?(file|path|name)?",
     "subject": r"(subject|participant|patient)s?(id)?|id",
-    "note": r"(note|comment)s?",
+    "note": r"(note|comment|remark).*",
 }
 
 
@@ -42,7 +43,7 @@ def read_manifest(path: Path, columns: Collection[str]) -> list[tuple[int, dict[
 
 
 def _table(path: Path, text: str, columns: Collection[str]) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The first row with an input column, and the rows under it. Titles may stand above."""
+    """The first row with an input column, and the rows under it. Titles may stand above; a bare list will do."""
     found = []
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
@@ -52,14 +53,19 @@ def _table(path: Path, text: str, columns: Collection[str]) -> tuple[list[str], 
             header = [_heading(cell, columns) for cell in cells]
             if "input" in header:
                 found.append((header, lines[at + 1 :]))
+    names = [(n, [line.strip()]) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
+    if not found and names and os.path.isfile(path.parent / names[0][1][0]):  # noqa: PTH113 - any text may stand there
+        return ["input"], names
     if not found:
         raise PetganError(f"{path}: no header row has an 'input' column. Start the table with: input,subject")
     header, lines = max(found, key=lambda table: sum(map(bool, table[0])))
     for name in filter(None, header):
         if name not in ("input", "note", *columns):
-            known = ", ".join(("input", *columns, "note"))
-            raise PetganError(f"{path}: the column '{name}' is not an option. Remove it, or use one of: {known}.")
-        if header.count(name) > 1:
+            known = ", ".join(("input", *columns))
+            raise PetganError(
+                f"{path}: the column '{name}' is not an option. Call it 'note {name}' to skip it, or one of: {known}."
+            )
+        if header.count(name) > 1 and name != "note":
             raise PetganError(f"{path}: two columns stand for '{name}'. Remove one.")
     return header, lines
 

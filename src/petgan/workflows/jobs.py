@@ -15,7 +15,6 @@ from petgan import __version__
 from petgan.errors import PetganError
 from petgan.io.manifest import SUFFIXES, read_manifest
 from petgan.networks.sources import shipped_weights
-from petgan.recon.settings import Method
 from petgan.workflows.load import identify
 from petgan.workflows.naming import distinct_subjects, folder_name
 from petgan.workflows.reconstruct_options import ReconstructOptions
@@ -82,13 +81,11 @@ def plan(sources: Sequence[Path], out: Path, options: ReconstructOptions, method
     jobs = []
     for entry, subject in zip(entries, subjects, strict=True):
         home = out / folder_name(subject) if by_subject else out
-        together: list[Task] = []
-        apart: list[Task] = []  # FBP cannot model a head's turn, so its data are corrected in another way
-        for method in variants:
-            own = replace(entry.options, method=method, subject=subject)
-            task = Task(own, home / folder_name(own.method_name) if by_method else home, _stamp(entry.files, own))
-            (apart if own.correct.motion and method == Method.FBP else together).append(task)
-        jobs += [Job(entry.source, tuple(tasks)) for tasks in (together, apart) if tasks]
+        owns = (replace(entry.options, method=method, subject=subject) for method in variants)
+        tasks = (
+            Task(o, home / folder_name(o.method_name) if by_method else home, _stamp(entry.files, o)) for o in owns
+        )
+        jobs.append(Job(entry.source, tuple(tasks)))
     return jobs
 
 

@@ -24,7 +24,7 @@ from petgan.physics.beds import stitch_beds
 from petgan.recon.correction_settings import MOTION_FRAME_S
 from petgan.recon.settings import Method, Progress, Settings
 from petgan.sinogram import ScanInfo, Sinogram
-from petgan.workflows.load import Scan, identify, load_scan
+from petgan.workflows.load import Scan, Totals, identify, load_scan
 from petgan.workflows.naming import default_subject
 from petgan.workflows.progress import part
 from petgan.workflows.reconstruct_options import ReconstructOptions, uses
@@ -51,6 +51,7 @@ class Prepared:
     psf_guessed: bool
     study: Dataset
     corrected: Corrected | None
+    totals: dict[tuple[int, int], Totals]  # filled as the frames are read
 
 
 def reconstruct(
@@ -93,7 +94,7 @@ def prepare(source: Path, options: ReconstructOptions, progress: Progress | None
         samples = [min(index, len(frames) - 1) for index in samples]
     grid = choose_grid((bed for index in samples for bed in frames[index]), options.matrix, options.pixel_mm)
     gated = scan.gated and len(frames) > 1
-    return Prepared(source, subject, frames, gated, grid, psf_fwhm_mm, known_mm is None, study, corrected)
+    return Prepared(source, subject, frames, gated, grid, psf_fwhm_mm, known_mm is None, study, corrected, scan.totals)
 
 
 def solve(
@@ -140,6 +141,7 @@ def solve(
         gated=scan.gated,
         study=scan.study,
         corrected=scan.corrected,
+        totals=tuple(scan.totals.values()),
     )
 
 

@@ -22,6 +22,7 @@ from petgan.io.sidecar import write_sidecar
 from petgan.physics.corrections import missing
 from petgan.recon.settings import Method, Settings
 from petgan.sinogram import ScanInfo
+from petgan.workflows.load import Totals
 from petgan.workflows.reconstruct_options import ReconstructOptions, uses
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Result:
     gated: bool
     study: Dataset
     corrected: Corrected | None
+    totals: tuple[Totals, ...]  # of each frame and bed that was read
 
     @property
     def image(self) -> Image:
@@ -65,6 +67,7 @@ class Result:
     def summary(self) -> dict[str, Any]:
         """petgan's own keys in `image.json`."""
         first, info = self.images[0], self.infos[0]
+        raw = all(total.delayeds is not None for total in self.totals)
         return {
             "Subject": self.subject,
             "Method": self.options.method_name,
@@ -77,6 +80,8 @@ class Result:
             "Frames": len(self.images),
             "Beds": self.beds,
             "AcquisitionMode": "gated" if self.gated else "dynamic" if len(self.images) > 1 else "static",
+            "Prompts": round(sum(total.prompts for total in self.totals)) if raw else None,
+            "Delayeds": round(sum(total.delayeds or 0 for total in self.totals)) if raw else None,
             "CorrectionsApplied": sorted(map(str, info.corrections)),
             "CorrectionsMissing": list(missing(info)),
             "DataMisfit": round(float(np.sqrt(np.mean(np.square(self.misfits)))), 4),
