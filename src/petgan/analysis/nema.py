@@ -20,7 +20,7 @@ from petgan.analysis.nema_regions import (
     circle,
     lay_out,
 )
-from petgan.analysis.nema_spheres import Placement, locate
+from petgan.analysis.nema_spheres import Placement, locate, spheres_named
 from petgan.errors import PetganError
 from petgan.geometry import Coordinates
 from petgan.image import Image
@@ -29,6 +29,7 @@ from petgan.physics.resampling import to_index
 
 FILLS = {2012: (True,) * 4 + (False,) * 2, 2018: (True,) * 6}  # which spheres are hot
 LUNG_MARGINS_MM = {2012: 10.0, 2018: 30.0}
+_LIKELY_PERCENT = (45, 110)  # of the largest hot sphere; a 4:1 fill taken for 8:1 stays under 43
 _NOISE_FREE = 1e-3  # below this, the background's SD is rounding and the blur of distant walls
 
 
@@ -178,10 +179,10 @@ def _doubts_on_fill(spheres: list[Sphere], placement: Placement, ratio: float) -
     if tuple(sphere.hot for sphere in spheres) not in FILLS.values():
         yield "The cold spheres are not those of the 2012 or the 2018 edition."
     largest = next((sphere for sphere in reversed(spheres) if sphere.hot), None)
-    if largest and not 35 < largest.contrast_percent < 110:
+    if largest and not _LIKELY_PERCENT[0] < largest.contrast_percent < _LIKELY_PERCENT[1]:
         yield (
             f"The {largest.diameter_mm:g} mm sphere holds {largest.mean / largest.background_mean:.1f} times the "
-            f"background, which is unlikely at a ratio of {ratio:.3g}. Check the ratio."
+            f"background, which is unlikely at a ratio of {ratio:.3g}. Check the ratio and the corrections."
         )
 
 
@@ -191,9 +192,12 @@ def _doubts_on_regions(image: Image, spheres: list[Sphere], regions: Regions) ->
         yield f"Only {len(regions.background)} of the standard's {wanted} background regions lie within the slices."
     if regions.overlap_mm > 6:
         yield f"To keep their margins, neighbouring background regions overlap by up to {regions.overlap_mm:.0f} mm."
+    cut = []
     for sphere, spot in zip(spheres, regions.spheres, strict=True):
         plane = to_index(image, sphere.centre_lps_mm)[0]
         if (off_mm := abs(plane - spot.plane) * slice_mm) > max(slice_mm / 2 + 0.5, sphere.diameter_mm / 8):
             yield f"The {sphere.diameter_mm:g} mm sphere's centre is {off_mm:.1f} mm off its slice: contrast reads low."
         if sphere.hot and (planes / 2 - abs(plane + 0.5 - planes / 2)) * slice_mm < 0.4 * sphere.diameter_mm:
-            yield f"The end of the image cuts the {sphere.diameter_mm:g} mm sphere: max, A50 and peak see only part."
+            cut.append(sphere.diameter_mm)
+    if cut:
+        yield f"The end of the image cuts {spheres_named(cut)}: max, A50 and peak see only a part."

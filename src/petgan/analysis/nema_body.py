@@ -15,6 +15,7 @@ from petgan.geometry import Coordinates
 from petgan.image import Image
 from petgan.physics.resampling import coarsened, to_index, to_lps
 
+CHECK_SIZE = "Give an image of that phantom with an active background, and check the voxel size in its header."
 _AREA_CM2 = 540.0
 _AREA_RANGE = (0.76, 1.35)  # a 22 cm cylinder is 0.70
 _CENTROID_V_MM = -9.1
@@ -89,13 +90,15 @@ def _mask(smooth: Image) -> tuple[NDArray[np.bool_], float]:
     """The filled body in the slices that cut it whole, and the level of its background."""
     values, (slice_mm, row_mm, column_mm) = smooth.values, smooth.voxel_mm
     pixel_cm2 = row_mm * column_mm / 100
-    # Hot objects are small, so the brightest third of the phantom's volume always reaches down into its background.
+    # Spheres are small and artefacts at the field's edge are thin: what is both broad and bright is the background.
+    broad = ndimage.minimum_filter(values, (1, 7, 7), mode="constant")
     third = _AREA_CM2 / pixel_cm2 * min(len(values), phantom.BODY_LENGTH_MM / slice_mm) / 3
-    level = float(np.quantile(values, max(1 - third / values.size, 0)))
-    parts, count = ndimage.label(values > level / 2)
-    if level <= 0 or not count:
+    seeds = broad >= np.quantile(broad, max(1 - third / values.size, 0))
+    level = float(np.median(values[seeds]))
+    parts, _ = ndimage.label(values > level / 2)
+    if level <= 0:
         raise NotThePhantomError("it holds no large active body")
-    mask = parts == 1 + np.bincount(parts.ravel())[1:].argmax()
+    mask = parts == 1 + np.bincount(parts[seeds])[1:].argmax()
     level = float(np.median(values[mask]))
     for plane in np.flatnonzero(mask.any(axis=(1, 2))):
         outside, _ = ndimage.label(np.pad(~mask[plane], 1, constant_values=True))
@@ -103,10 +106,7 @@ def _mask(smooth: Image) -> tuple[NDArray[np.bool_], float]:
     areas = mask.sum(axis=(1, 2)) * pixel_cm2
     area = np.percentile(areas[areas > areas.max() / 2], 70)
     if not _AREA_RANGE[0] < area / _AREA_CM2 < _AREA_RANGE[1]:
-        raise NotThePhantomError(
-            f"its cross-section is {area:.0f} cm2, not about {_AREA_CM2:.0f}",
-            "Give an image of that phantom with an active background, and check the voxel size in its header.",
-        )
+        raise NotThePhantomError(f"its cross-section is {area:.0f} cm2, not about {_AREA_CM2:.0f}", CHECK_SIZE)
     mask[areas < min(0.95 * area, areas.max())] = False
     return mask, level
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 from scipy.special import expit
 
 from petgan import nema_phantom as phantom
-from petgan.analysis.nema_body import Body, Frame, NotThePhantomError, find_body, with_slices_along
+from petgan.analysis.nema_body import CHECK_SIZE, Body, Frame, NotThePhantomError, find_body, with_slices_along
 from petgan.errors import PetganError
 from petgan.geometry import Array, Coordinates
 from petgan.image import Image
@@ -27,6 +27,7 @@ _LEAD = 1.0  # in score, over any other ring
 _LEAST_NOISE = 0.25  # stands for what the search does not model: walls, stems and an uneven background
 _MAX_SHIFT_MM = 8.0
 _SAME_SCAN_MM = 5.0
+_LONGEST_MM = 260.0  # phantoms are some 180 to 200 mm long inside
 _NO_RING = "no ring of six spheres stands clear of the noise"
 _BY_HAND = "If it is that phantom, give the spheres' positions with --centre."
 
@@ -74,7 +75,8 @@ def locate(image: Image, centres_lps_mm: Mapping[float, Sequence[float]] | None 
                 return _place(view, find_body(view), centres_lps_mm or {})
             except NotThePhantomError as refusal:
                 refusals.append(refusal)
-    raise refusals[0] if refusals else NotThePhantomError("the image is too small to hold it")
+    extent = " x ".join(f"{mm:.0f}" for mm in np.multiply(image.values.shape, image.voxel_mm)[::-1])
+    raise refusals[0] if refusals else NotThePhantomError(f"an image of {extent} mm cannot hold it", CHECK_SIZE)
 
 
 def confirm(image: Image, placement: Placement) -> Placement:
@@ -101,23 +103,35 @@ def _place(image: Image, body: Body, given: Mapping[float, Sequence[float]]) -> 
         centres[n], seen[n] = body.frame.to_own(centre_lps), True
     if given:
         _check_given(image, body, centres)
-    notes = [
-        f"The {diameter:g} mm sphere does not stand clear of the noise; it is placed from the others."
-        for diameter in _DIAMETERS[~seen]
-    ]
-    if not body.standard:
-        notes.append(
-            "The outline is not the standard's shape; the background regions keep inside the one that is seen."
-        )
-    if not body.has_lung:
-        notes.append("No cold lung insert is seen; the lung residual is measured where it belongs.")
+    notes = tuple(_doubts(body, search, centres, seen))
     plane_mm = centres[:, 2].mean()
     placed = replace(body, frame=body.frame.moved([0, 0, plane_mm]))
     (u0, v0), (u1, v1) = centres[-2:, :2]
     if u0 * v1 < u1 * v0:  # mirror the frame with the spheres, so that a mirrored image gets the same regions
         frame = replace(placed.frame, axes_lps=placed.frame.axes_lps * [[-1], [1], [1]])
         placed = replace(placed, frame=frame, outline_mm=placed.outline_mm[(179 - np.arange(360)) % 360] * (-1, 1))
-    return Placement(placed, body.frame.to_lps(centres), _hot(search, centres), _ends(search, plane_mm), tuple(notes))
+    return Placement(placed, body.frame.to_lps(centres), _hot(search, centres), _ends(search, plane_mm), notes)
+
+
+def spheres_named(diameters_mm: Sequence[float]) -> str:
+    """Such as "the 10 and 13 mm spheres"."""
+    *others, last = (f"{diameter:g}" for diameter in diameters_mm)
+    return f"the {', '.join(others)} and {last} mm spheres" if others else f"the {last} mm sphere"
+
+
+def _doubts(body: Body, search: _Search, centres: Coordinates, seen: np.ndarray) -> Iterator[str]:
+    if not seen.all():
+        yield f"Too faint to be found alone, so placed from the others: {spheres_named(_DIAMETERS[~seen].tolist())}."
+    if not body.standard:
+        yield "The outline is not the standard's shape; the background regions keep inside the one that is seen."
+    if not body.has_lung:
+        yield "No cold lung insert is seen; the lung residual is measured where it belongs."
+    ring_mm, usual_mm = np.linalg.norm(centres[:3] - centres[3:], axis=1).mean(), 2 * phantom.RING_RADIUS_MM
+    if abs(ring_mm / usual_mm - 1) > 0.03:
+        yield f"The ring of spheres is {ring_mm:.0f} mm across, not {usual_mm:.0f}. Check the pixel size."
+    low, high = search.ends_mm
+    if (search.w_mm[-1] if high is None else high) - (search.w_mm[0] if low is None else low) > _LONGEST_MM:
+        yield f"The phantom is over {_LONGEST_MM:.0f} mm long in this image. Check the slice spacing."
 
 
 def _straightened(image: Image, frame: Frame) -> tuple[Array, Coordinates]:
@@ -252,7 +266,8 @@ def _fit_sphere(image: Image, start_lps: Coordinates, diameter_mm: float) -> tup
     offsets = to_lps(patch, np.moveaxis(np.indices(patch.values.shape), 0, -1)) - start_lps
     near = np.linalg.norm(offsets, axis=-1) < reach_mm
     offsets, values = offsets[near], patch.values[near].astype(np.float64)
-    values = (values - values.mean()) / (values.std() or 1)
+    spread = values.std() or 1
+    values = (values - values.mean()) / spread
 
     def ball(p: Coordinates) -> tuple[Coordinates, float]:
         shape = expit((p[3] / 2 - np.linalg.norm(offsets - p[:3], axis=1)) / p[4])
@@ -270,7 +285,7 @@ def _fit_sphere(image: Image, start_lps: Coordinates, diameter_mm: float) -> tup
         residuals, [0, 0, 0, diameter_mm, sharpest + 1], bounds=bounds, xtol=1e-3, ftol=1e-4, max_nfev=20
     )
     shape, height = ball(fit.x)
-    signal = height * shape.sum() * patch.values[near].std() * np.prod(patch.voxel_mm)
+    signal = height * shape.sum() * spread * np.prod(patch.voxel_mm)
     return start_lps + fit.x[:3], float(fit.x[3]), float(signal)
 
 

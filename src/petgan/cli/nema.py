@@ -119,7 +119,7 @@ def _print(label: str, image: NemaImage) -> None:
     print_table(["sphere", "contrast %", "variability %", "CNR", "RC max", "RC A50", "RC peak"], lines, ".2f")
     calibration = "" if result.sphere_truth is None else f", {result.calibration:.3f} of the fill record's"
     console.print(
-        f"Lung residual {result.lung_residual_percent:.1f} %. Voxel noise {result.noise_percent:.1f} %. "
+        f"Lung residual {result.lung_residual_percent:z.1f} %. Voxel noise {result.noise_percent:.1f} %. "
         f"Background {result.background_mean:.5g} (units: {image.units}){calibration}."
     )
     for note in result.notes:

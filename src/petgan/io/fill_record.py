@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from petgan.errors import PetganError
-from petgan.io.stored_image import HALF_LIVES_S, half_life_of
+from petgan.io.stored_image import HALF_LIVES_S, finite, half_life_of
 
 MAX_RECORD_BYTES = 100_000
 Moment = datetime | time
@@ -86,10 +86,10 @@ class _Table:
 
     def number(self, key: str, default: float | None = None) -> float:
         """A key that has a default may be 0."""
-        value = self.entries.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < 1e12 or (value == 0 and default is None):
-            raise self.wrong(key, "a positive number, without quotes or units")
-        return float(value)
+        value = finite(str(self.entries.get(key, default)))
+        if value is None or not 0 <= value < 1e12 or (value == 0 and default is None):
+            raise self.wrong(key, "a positive number, with a decimal point and no units")
+        return value
 
     def moment(self, key: str) -> Moment:
         value = self.entries.get(key)
@@ -101,7 +101,7 @@ class _Table:
                 return datetime.combine(date.fromisoformat(found[1]), clock) if found[1] else clock
             except ValueError:
                 pass
-        raise self.wrong(key, 'a 24-hour time such as "14:05" or "2026-03-17 14:05"')
+        raise self.wrong(key, 'a 24-hour time such as "14:05", or with the year first "2026-03-17 14:05"')
 
     def becquerels(self, name: str) -> float:
         given = {key: bq for unit, bq in _BQ.items() if (key := f"{name}_{unit}") in self.entries}
@@ -117,17 +117,16 @@ def _fill(record: _Table) -> Fill:
     half_life_s, assayed = _half_life_s(record), spheres.moment("time")
 
     def left(table: _Table, key: str) -> float:
-        moment = table.moment(key)
-        if isinstance(moment, time) and half_life_s > _LONGEST_UNDATED_HALF_LIFE_S:
-            raise table.wrong(key, "the date too, since this nuclide lasts for more than a day")
-        if not (part := _left(assayed, moment, half_life_s)):
-            raise table.wrong(key, f"a time within 20 half-lives of the spheres' assay at {assayed}")
+        if not (part := _left(assayed, table.moment(key), half_life_s)):
+            raise table.wrong(key, "a time near the spheres' assay, with its date if the half-life is over 3 hours")
         return part
 
     def net_bq(table: _Table) -> float:
         drawn, residual = table.becquerels("activity"), table.becquerels("residual")
         if not drawn:
             raise table.wrong("activity_mbq", "the activity that was drawn up")
+        if "residual_time" in table.entries and not {f"residual_{unit}" for unit in _BQ} & table.entries.keys():
+            raise table.wrong("residual_mbq", "what was left in the syringe, or remove residual_time")
         net = drawn / left(table, "time") - (residual and residual / left(table, "residual_time"))
         if net <= 0:
             raise PetganError(f"the residual{table.where} is no less than the activity drawn up. Check both assays.")
@@ -149,17 +148,25 @@ def _fill(record: _Table) -> Fill:
 
 
 def _half_life_s(record: _Table) -> float:
+    known_s = half_life_of(str(record.entries.get("nuclide")))
     if "half_life_min" in record.entries:
-        return 60 * record.number("half_life_min")
-    if half_life_s := half_life_of(str(record.entries.get("nuclide"))):
-        return half_life_s
+        given_s = 60 * record.number("half_life_min")
+        if known_s and abs(given_s / known_s - 1) > 0.02:
+            raise PetganError(
+                f"half_life_min does not fit the nuclide's {known_s / 60:.1f} minutes. Keep the right one."
+            )
+        return given_s
+    if known_s:
+        return known_s
     raise record.wrong("nuclide", f"one of {', '.join(HALF_LIVES_S)} above the first table, or else half_life_min")
 
 
 def _left(start: Moment, end: Moment, half_life_s: float) -> float | None:
-    """The part of the activity at `start` that is there at `end`; None if they are over 20 half-lives apart."""
+    """The part of the activity at `start` that is there at `end`; None if they are far apart, or may be days."""
     if isinstance(start, datetime) and isinstance(end, datetime):
         elapsed_s = (end - start).total_seconds()
+    elif half_life_s > _LONGEST_UNDATED_HALF_LIFE_S:
+        return None
     else:
         clock_s = 3600 * (end.hour - start.hour) + 60 * (end.minute - start.minute) + end.second - start.second
         elapsed_s = (clock_s - _EARLIEST_S) % _DAY_S + _EARLIEST_S

@@ -6,6 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def read_nifti(path: Path, sidecar: Path) -> StoredImage:
     import nibabel
 
     with _decoding(path, nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError):
-        file: Any = nibabel.load(path, mmap=False)
+        file: Any = nibabel.load(path, mmap=False, keep_file_open=True)  # or each frame is unzipped from the start
     shape = (*file.shape, 1, 1, 1)
     check_size(path, shape[:4] if 0 in shape else shape[:3])
     if file.get_data_dtype().kind not in "iuf" or max(shape[4:]) > 1:
@@ -99,6 +100,14 @@ def _text(keys: dict[str, Any], name: str) -> str:
     return str(value).strip() if isinstance(value, str | int) and value != "n/a" else ""
 
 
+def _clock(time_zero: str, later_s: float) -> time | None:
+    """BIDS records no date."""
+    try:
+        return (datetime.strptime(time_zero, "%H:%M:%S") + timedelta(seconds=later_s)).time()
+    except (ValueError, OverflowError):
+        return None
+
+
 def _facts(keys: dict[str, Any], units: str, notes: tuple[str, ...]) -> ImageFacts:
     half_life_s = finite(keys.get("RadionuclideHalfLife")) or half_life_of(_text(keys, "TracerRadionuclide"))
     corrected_s = finite(keys.get("ImageDecayCorrectionTime")) if keys.get("ImageDecayCorrected") is True else None
@@ -112,6 +121,7 @@ def _facts(keys: dict[str, Any], units: str, notes: tuple[str, ...]) -> ImageFac
         method=_text(keys, "Method") or None,
         scanner=_text(keys, "ManufacturersModelName") or None,
         reconstruction=_text(keys, "ReconMethodName") or _text(keys, "ReconstructionMethod") or None,
+        reference_time=None if corrected_s is None else _clock(_text(keys, "TimeZero"), corrected_s),
         half_life_s=half_life_s,
         notes=notes,
     ).with_suv(body_weight_suv(units, weight_kg, dose_bq, half_life_s, delay_s))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ class ImageFacts:
     method: str | None = None
     scanner: str | None = None
     reconstruction: str | None = None
-    reference_time: datetime | None = None  # the moment to which decay is corrected, on the scanner's clock
+    reference_time: datetime | time | None = None  # the moment to which decay is corrected, on the scanner's clock
     half_life_s: float | None = None
     suv_factor: float | None = None  # turns the values into body-weight SUV
     suv_obstacle: str = "the file records no dose and weight"  # why there is no factor

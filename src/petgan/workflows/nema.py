@@ -23,7 +23,7 @@ from petgan.io.images import UNKNOWN_METHOD, LabelledImage, image_name
 from petgan.io.stored_image import BQ_PER_ML
 from petgan.nema_phantom import SPHERE_DIAMETERS_MM
 from petgan.workflows.nema_report import NemaImage, write_outputs
-from petgan.workflows.stats_inputs import Reading, image_paths, one_each
+from petgan.workflows.stats_inputs import Paths, Reading, image_paths, one_each
 
 MAX_FILTER_MM = 30.0
 
@@ -50,7 +50,7 @@ class NemaOptions:
 
 
 def analyse_nema(
-    images: Path | str | Sequence[Path | str],
+    images: Paths,
     output: Path | str | None = None,
     *,
     ratio: float | Sequence[float] | None = None,
@@ -65,7 +65,7 @@ def analyse_nema(
     Without `output`, nothing is written. An image that is not of this phantom raises `PetganError`.
     """
     options, reading = options or NemaOptions(), reading or Reading()
-    paths = image_paths([images] if isinstance(images, Path | str) else images)
+    paths = image_paths(images)
     if (ratio is None) == (fill is None):
         raise PetganError("Give the spheres' concentration over the background's, with either --ratio or --fill.")
     record = None if fill is None else read_fill(Path(fill))
@@ -115,6 +115,11 @@ def _measure(
     result = analyse(
         image, ratio, placement, edition=options.edition, common_slice=options.common_slice, sphere_truth=truth
     )
+    if abs(result.calibration - 1) > 0.1:
+        doubts.append(
+            f"The background reads {result.calibration:.2f} times the fill record's concentration. "
+            "Check the record's times and volumes, and the scanner's calibration."
+        )
     result = replace(result, notes=(*scan.facts.notes, *doubts, *result.notes))
     views = draw_views(image, result)
     return NemaImage(path, scan.subject, scan.method, image.units, image.voxel_mm[::-1], scan.facts, result, views)
@@ -140,7 +145,7 @@ def _true_concentration(fill: Fill, scan: LabelledImage) -> tuple[float | None, 
     elif (moment := fill.scan_time or scan.facts.reference_time) is None:
         obstacle = "the image does not say to what time it is corrected for decay. Add scan_time to the fill record"
     elif (bq_ml := fill.spheres_at(moment)) is None:
-        obstacle = f"the image's time, {moment}, is far from the assay at {fill.assayed}. Check the fill record's dates"
+        obstacle = f"the image's time, {moment}, cannot be matched to the assay at {fill.assayed}. Give scan_time"
     else:
         return bq_ml / BQ_PER_ML[units], notes
     return None, [*notes, f"Recovery is relative to the measured background, because {obstacle}."]
