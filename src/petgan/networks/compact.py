@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv3d, linear
+from torch.nn.functional import conv2d, conv3d, conv_transpose3d
 
 CHANNELS = 5
 CONDITIONS = 9
@@ -63,10 +63,8 @@ class Expansion(nn.Module):
         self.weight = nn.Parameter(torch.empty(math.prod(stride) * outputs, inputs).uniform_(-bound, bound))
 
     def forward(self, features: Tensor) -> Tensor:
-        batch, _, *size = features.shape
-        cells = linear(features.movedim(1, -1), self.weight).view(batch, *size, *self.stride, -1)
-        larger = (n * step for n, step in zip(size, self.stride, strict=True))
-        return cells.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(batch, *larger, -1).movedim(-1, 1)
+        weight = self.weight.T.contiguous().view(features.shape[1], *self.stride, -1).movedim(-1, 1)
+        return conv_transpose3d(features, weight, None, self.stride)
 
 
 class StyledBlock(nn.Module):
@@ -98,7 +96,7 @@ class UNet(nn.Module):
     def forward(self, features: Tensor, style: Tensor) -> Tensor:
         features = self.first(features, style)
         if self.inner is not None:
-            features = features + self.up(self.inner(self.down(features), style))
+            features = self.up(self.inner(self.down(features), style)).add_(features)
         return self.last(features, style)
 
 
