@@ -2,7 +2,7 @@
 
     python benchmarks/scanner_data.py --stir STIR_FOLDER
 
-The scans are simulated balls, and take 2 GB of disk. They are read from the page cache.
+The scans are simulated balls, and take 3 GB of disk. They are read from the page cache.
 """
 
 import sys
@@ -11,10 +11,11 @@ from pathlib import Path
 import stir_peer
 from harness import PETGAN, heading, measure, parser, row, run, workspace
 
-EVENTS = 100_000_000
+EVENTS = 300_000_000  # about those of a 15-minute brain scan
 MCT_SEGMENTS = [(-5, 5), *((sign * low, sign * (low + 10))[::sign] for low in (6, 17, 28, 39) for sign in (-1, 1))]
 MCT_PLANES = [109, 97, 97, 75, 75, 53, 53, 31, 31]
 BALLS = (((0, 10, 0), 95, 1.0), ((50, -20, 30), 12, 4.0), ((-40, 45, -25), 8, 4.0))
+HALO = ((0, 0, 0), 300, 0.02)  # in place of scatter, which fills the field of a real raw scan
 FORE_PARAMETERS = """Rebin projdata Parameters :=
 rebinning type := FORE
 FORE Parameters :=
@@ -46,13 +47,22 @@ def mct_segment(low, high, planes):
     phi = np.float32(np.arange(168) * np.pi / 168 + np.pi / 672)[:, None]
     middle = np.float32(np.arange(planes) - planes // 2)[:, None, None] * 2.027
     slope, total = (low + high) / 2 * 2.027 / np.sqrt(434.3**2 - s**2), 0
-    for (x, y, z), radius, value in BALLS:
+    for (x, y, z), radius, value in (*BALLS, HALO):
         across, along = s - x * np.cos(phi) - y * np.sin(phi), x * np.sin(phi) - y * np.cos(phi)
         miss = across**2 + (middle - z - slope * along) ** 2 / (1 + slope**2)
         total += 2 * value * np.sqrt(np.maximum(radius**2 - miss, 0))
     real = [ring for ring in range(55) if ring % 14 != 13]
     pairs = np.bincount([a + b for a in real for b in real if low <= b - a <= high], minlength=109)
     return np.float32(total), pairs[54 - planes // 2 : 55 + planes // 2, None, None]
+
+
+def mct_gaps():
+    """The share of each bin's two crystal pairs that are real."""
+    import numpy as np
+
+    view, t = np.arange(336)[:, None], np.arange(400) - 200
+    real = ((view + t // 2) % 14 != 13) & ((view - (t + 1) // 2) % 14 != 13)
+    return np.float32(real.reshape(168, 2, 400).mean(1))
 
 
 def make_mct(work):
@@ -64,14 +74,13 @@ def make_mct(work):
         np.concatenate, zip(*(mct_segment(*d, n) for d, n in zip(MCT_SEGMENTS, MCT_PLANES, strict=True)), strict=True)
     )
     exact.tofile(work / "mct.s")
-    prompts, tof = (
-        np.int16(random.poisson((0.006 * exact + 0.05) * pairs)),
-        random.integers(13, size=exact.shape, dtype="u1"),
-    )
+    efficiency = np.float32(pairs) * mct_gaps()
+    prompts = np.int16(random.poisson((0.006 * exact + 0.05) * efficiency))
+    tof = random.integers(13, size=exact.shape, dtype="u1")
     with (work / "tof.s").open("wb") as file:
         for index in range(13):
             (prompts * (tof == index)).tofile(file)
-        np.int16(random.poisson(0.05 * pairs, exact.shape)).tofile(file)
+        np.int16(random.poisson(0.05 * efficiency)).tofile(file)
     keys = {
         "!originating system": 1104,
         "%SMS-MI header name space": "sinogram subheader",
@@ -137,7 +146,7 @@ def main():
 
         heading(f"{EVENTS:,} list-mode events, imported", "Wall, s", "CPU, s", "Peak, MB", "Million events a second")
         for way in ("ssrb", "fore"):
-            timing = petgan("import", "mmr.l", "-o", "imported.hs", "--rebin", way)
+            timing = petgan("import", "mmr.l", "-o", "imported.h5", "--rebin", way)
             row(f"--rebin {way}", *timing.cells, f"{EVENTS / timing.wall_s / 1e6:.0f}")
 
         heading("FORE of 621 x 168 x 400, file to file", "Wall, s", "CPU, s", "Peak, MB")

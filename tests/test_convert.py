@@ -6,10 +6,24 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
-from siemens_scan import BODY, CORRECTED, F18, SPAN_11, SPOTS, STACK, centroid, fbp, middle_mean, petgan, write_sinogram
+from siemens_scan import (
+    BODY,
+    CORRECTED,
+    F18,
+    SPAN_11,
+    SPOTS,
+    STACK,
+    Sampling,
+    centroid,
+    fbp,
+    middle_mean,
+    petgan,
+    write_sinogram,
+)
 
 from petgan.errors import PetganError
 from petgan.geometry import SinogramGeometry
+from petgan.io.images import read_image
 from petgan.io.stir import write_stir
 from petgan.physics.corrections import fill_gaps
 from petgan.physics.reorganisation import fold, occupied_mm, reorganise
@@ -27,13 +41,20 @@ def raw(tmp_path_factory):
     return write_sinogram(path, SPAN_11, prompts, random.poisson(efficiency), PLACED)
 
 
+@pytest.fixture(scope="module")
+def reorganised(raw):
+    petgan("reorganise", raw, "-o", raw.with_name("square.h5"))
+    return raw.with_name("square.h5")
+
+
 def test_hdf5_keeps_counts_corrections_and_facts(raw, tmp_path):
     assert petgan("import", raw, "-o", tmp_path / "a.h5", "--rebin", "ssrb").exit_code == 0
     wanted, found = load_scan(raw, LoadOptions(rebinning="ssrb"))[0][0], load_scan(tmp_path / "a.h5")[0][0]
     assert (found.geometry, found.info) == (wanted.geometry, wanted.info)
-    assert all(
-        np.array_equal(getattr(found, name), getattr(wanted, name)) for name in ("values", "multiplier", "background")
-    )
+    assert np.array_equal(found.values, wanted.values)
+    assert np.allclose(found.multiplier, wanted.multiplier, rtol=1e-6, atol=0)
+    assert np.allclose(found.background, wanted.background, rtol=1e-6, atol=0)
+    assert (tmp_path / "a.h5").stat().st_size < wanted.values.nbytes / 2
     facts = json.loads(petgan("info", tmp_path / "a.h5", "--json").stdout)
     assert facts["provenance"]["options"] == {"rebinning": "ssrb"}
     assert str(raw.parent) not in json.dumps(facts["provenance"])
@@ -89,6 +110,25 @@ def test_numpy_arrays_take_their_geometry_from_options(tmp_path):
     assert "NumPy file of numbers" in petgan("import", tmp_path / "a.npy", "-o", tmp_path / "b.h5", *options).stderr
 
 
+def test_a_3d_array_takes_the_segments_of_its_scanner(tmp_path):
+    sampling = Sampling(rings=55, reach=27, views=24, bins=64)
+    np.save(tmp_path / "a.npy", sampling.project([((20, 0, 30), 30, 1.0)]) * sampling.ring_pairs())
+    options = LoadOptions(scanner="mct", arc_corrected=False)
+    direct = replace(sampling, stack=True).project([((20, 0, 30), 30, 1.0)])
+    assert np.linalg.norm(load_scan(tmp_path / "a.npy", options)[0][0].corrected - direct) < 0.03 * np.linalg.norm(
+        direct
+    )
+    np.save(tmp_path / "a.npy", np.ones((200, 24, 64)))
+    with pytest.raises(PetganError, match="fit no sinogram"):
+        load_scan(tmp_path / "a.npy", options)
+
+
+@pytest.mark.parametrize("method", ["gan", "fbp", "osem", "osem-psf"])
+def test_every_method_reconstructs_a_reorganised_file(reorganised, tmp_path, method):
+    petgan("reconstruct", reorganised, "-o", tmp_path / "out", "--method", method, "--matrix", 48, "--pixel-size", 4)
+    assert middle_mean(read_image(tmp_path / "out")) == pytest.approx(0.2 * 1.0319, rel=0.03)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -107,14 +147,13 @@ def test_foreign_and_damaged_hdf5_is_refused(tmp_path, damage, cause):
         load_scan(tmp_path / "a.h5")
 
 
-def test_a_reorganised_file_gives_back_position_and_units(raw, tmp_path):
-    petgan("reorganise", raw, "-o", tmp_path / "a.h5")
-    with h5py.File(tmp_path / "a.h5") as file:
+def test_a_reorganised_file_gives_back_position_and_units(reorganised):
+    with h5py.File(reorganised) as file:
         square = file["sinogram"][...]
     assert (square.shape, square.min(), square.max()) == ((39, 256, 256), -1, pytest.approx(1))
     assert np.allclose(square[:, :128, 1:], square[:, 128:, :0:-1], atol=1e-4)
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    image = fbp(load_scan(tmp_path / "a.h5")[0][0])
+    assert reorganised.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    image = fbp(load_scan(reorganised)[0][0])
     wanted = (-52, -25, 11 - 300 - 19 * 2.027)
     assert centroid(image, wanted, 0.4) == pytest.approx(wanted, abs=0.4)
     assert middle_mean(image) == pytest.approx(0.2 * 1.0319, rel=0.02)

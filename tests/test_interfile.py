@@ -36,7 +36,9 @@ def test_spelling_order_and_line_ends_do_not_matter(random, end):
         key = random.choice(["", "!", "%", "  "]) + key.lstrip("!%").replace(" ", random.choice([" ", "_", "  ", "\t"]))
         key = random.choice([str.upper, str.lower, str.title])(key).replace("[", random.choice(["[", " [ "]))
         value = str(value).replace(",", random.choice([",", " , ", ",\\\n"]))
-        lines += [f"{key}{random.choice([':=', ' := '])}{value}{random.choice(['', '  ', ' ; a remark'])}"]
+        value = random.choice(["{}", '"{}"', "\x1b[1m{}\x1b[0m"]).format(value)
+        separator = random.choice([":=", " := ", *[" = ", " : = "] * ("\n" not in value)])
+        lines += [f"{key}{separator}{value}{random.choice(['', '  ', ' ; a remark', ' # a remark'])}"]
         lines += random.choice([[], [""], [f"; {key} := 1"], ["%comment:=a := b"], [f"{key}:="]])
     random.shuffle(lines)
     found, clean = sources_of(parse_header(end.join(lines), PATH))[0], source(KEYS)

@@ -97,6 +97,14 @@ def test_frames_and_a_kept_fraction_keep_the_rate(tmp_path):
     assert [frame.corrected.sum() for frame in frames] == pytest.approx([whole.corrected.sum()] * 3, rel=0.15)
 
 
+def test_a_background_is_thinned_with_the_events(tmp_path):
+    path = write_listmode(tmp_path / "a.l", random_words(0, 100_000))
+    np.save(tmp_path / "background.npy", np.full((6, 8), 40.0))
+    options = LoadOptions(rebinning="ssrb", background=tmp_path / "background.npy")
+    whole, half = (load_scan(path, replace(options, keep=keep))[0][0] for keep in (1, 0.5))
+    assert half.corrected.sum() == pytest.approx(whole.corrected.sum(), rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("words", "frames", "cause"),
     [

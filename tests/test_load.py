@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
+import pydicom
 import pytest
 from siemens_scan import (
     BODY,
@@ -81,6 +82,17 @@ def test_the_gaps_of_a_measured_mmr_stack_are_found_and_filled(shared, tmp_path)
     assert found.background.sum() == pytest.approx(35320, rel=1e-3)
 
 
+def test_net_trues_are_sums_of_ring_pairs(tmp_path):
+    pairs = sum(
+        np.pad(part, ((n, n), (0, 0), (0, 0)))
+        for part, n in zip(np.split(SPAN_11.ring_pairs(), [39, 66]), (0, 6, 6), strict=True)
+    )
+    random = np.random.default_rng(0)
+    trues = random.poisson((0.05 * EXACT + 1) * pairs) - random.poisson(pairs, EXACT.shape)
+    found = stack(write_sinogram(tmp_path / "a.s", STACK, np.float32(trues)))
+    assert found.corrected.sum((1, 2)) == pytest.approx(0.05 * EXACT.sum((1, 2)), rel=0.03)
+
+
 def test_dead_bins_planes_and_columns_are_interpolated():
     ramp = np.float32(np.indices((5, 8, 6)).sum(0))
     live = np.ones(ramp.shape, bool)
@@ -152,11 +164,13 @@ def test_bq_per_ml_needs_every_correction(tmp_path):
     assert stack(header, calibration=5e4).info.units == "proportional counts"
 
 
-@pytest.mark.parametrize("option", ["norm", "acf", "mu_map", "background", "scatter"])
+@pytest.mark.parametrize("option", ["norm", "acf", "mu_map", "background", "scatter", "e7_folder"])
 def test_no_correction_is_applied_twice(tmp_path, option):
     header = write_sinogram(tmp_path / "a.s", STACK, EXACT, keys=CORRECTED)
-    with pytest.raises(PetganError, match="already corrected"):
-        stack(header, **{option: header})
+    petgan("import", header, "-o", tmp_path / "a.h5")
+    for scan in (header, tmp_path / "a.h5"):
+        with pytest.raises(PetganError, match="already corrected"):
+            stack(scan, **{option: header})
 
 
 @pytest.fixture(scope="module")
@@ -189,6 +203,15 @@ def test_the_debug_folder_holds_every_correction(debug_folder, way):
     assert means == pytest.approx([1, 1], rel=0.01)
 
 
+def test_the_debug_files_can_be_named_one_by_one(debug_folder):
+    names = {"norm": "norm3d_00.a", "acf": "acf_00.a", "randoms": "smoothed_rand_00.s"}
+    files = {option: str(debug_folder / name) for option, name in names.items()}
+    scatter = debug_folder / "scatter_estim2d_000000.s"
+    assert error(fill_gaps(stack(debug_folder / "raw.s", **files, scatter=scatter)), EXACT) < 0.03
+    with pytest.raises(PetganError, match="norm is needed"):
+        stack(debug_folder / "raw.s", scatter=scatter)
+
+
 def test_a_debug_header_stands_in_for_the_scan(debug_folder, tmp_path):
     keys = {"matrix size [1]": 112, "matrix size [2]": 56, "matrix size [3]": 39, "number of z elements": "39 54"}
     keys |= {"number format": "float", "number of bytes per pixel": 4, "name of data file": "emis_00.s"}
@@ -198,14 +221,18 @@ def test_a_debug_header_stands_in_for_the_scan(debug_folder, tmp_path):
     assert error(fill_gaps(found), EXACT) < 0.03
 
 
-def water_map(path, unit=1.0, hounsfield=False, lps=False, shift_mm=0):
-    """`WATER` as NIfTI, for a head-first patient."""
+def water(hounsfield=False):
+    """`WATER` for a head-first patient, as (L, P, S) voxels of 3 mm from -94.5 mm on."""
     axis = (np.arange(64) - 31.5) * 3
     x, y, z = np.meshgrid(axis, axis, axis, indexing="ij", sparse=True)
     inside = [
         np.clip((r - np.sqrt((x - a) ** 2 + (y - b) ** 2 + (z + c) ** 2)) / 3 + 0.5, 0, 1) for (a, b, c), r, _ in WATER
     ]
-    values = 1000 * inside[0] - 1000 + 940 * inside[1] if hounsfield else (0.096 * inside[0] + 0.05 * inside[1]) * unit
+    return 1000 * inside[0] - 1000 + 940 * inside[1] if hounsfield else 0.096 * inside[0] + 0.05 * inside[1]
+
+
+def water_map(path, unit=1.0, hounsfield=False, lps=False, shift_mm=0):
+    values = water(hounsfield) * unit
     affine = np.diag([-3.0, -3, 3, 1])
     affine[:3, 3] = 94.5 + shift_mm, 94.5, -94.5
     image = nib.Nifti1Image(np.float32(values), affine)
@@ -226,6 +253,55 @@ def test_attenuation_maps_are_placed_by_their_coordinates(debug_folder, tmp_path
     with pytest.raises(PetganError, match="misses the emission outline"):
         corrected(mu_map=moved)
     assert np.allclose(ras, corrected(mu_map=moved, mu_shift_mm=(60, 0, 0)), atol=0.01)
+
+
+def write_ct(folder):
+    folder.mkdir()
+    for number, plane in enumerate(water(hounsfield=True).T):
+        item = pydicom.Dataset()
+        item.SOPClassUID, item.SOPInstanceUID = pydicom.uid.CTImageStorage, f"1.2.3.{number}"
+        item.set_pixel_data(np.uint16(np.rint(plane + 1024)), "MONOCHROME2", 16)
+        item.Modality, item.SeriesInstanceUID, item.RescaleSlope, item.RescaleIntercept = "CT", "1.2.3", 1, -1024
+        item.ImagePositionPatient, item.PixelSpacing = [-94.5, -94.5, 3 * number - 94.5], [3, 3]
+        item.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
+        item.save_as(folder / f"{63 - number}.dcm", enforce_file_format=True)
+    return folder
+
+
+def write_interfile_map(path, keys):
+    """On scanner axes, with the axis at voxel 32 of 64 as both writers have it."""
+    axis = (np.arange(64) - 32) * 3
+    z, y, x = np.meshgrid(axis + 1.5, axis, axis, indexing="ij", sparse=True)
+    radii = [np.sqrt((x - a) ** 2 + (y - b) ** 2 + (z - c) ** 2) - r for (a, b, c), r, _ in WATER]
+    values = sum(10 * mu * np.clip(0.5 - beyond / 3, 0, 1) for beyond, (_, _, mu) in zip(radii, WATER, strict=True))
+    values.astype("<f4").tofile(path.with_name("mu.v"))
+    keys = keys | {"name of data file": "mu.v", "image data byte order": "LITTLEENDIAN", "number format": "float"}
+    for n in (1, 2, 3):
+        keys |= {f"matrix size [{n}]": 64, f"scaling factor (mm/pixel) [{n}]": 3, "number of bytes per pixel": 4}
+    path.write_text(header_text(keys), encoding="utf-8")
+    return path
+
+
+def bed(position_mm, height_mm=0):
+    return {"start horizontal bed position (mm)": position_mm, "start vertical bed position (mm)": height_mm}
+
+
+SIEMENS_IMAGE = {"%SMS-MI header name space": "image subheader"}
+
+
+@pytest.mark.parametrize(
+    ("scan_keys", "write"),
+    [
+        ({}, lambda folder: write_ct(folder / "ct")),
+        (bed(300, 90) | {"%patient orientation": "FFS"}, lambda folder: write_interfile_map(folder / "mu.hv", {})),
+        (bed(0), lambda folder: write_interfile_map(folder / "mu.v.hdr", SIEMENS_IMAGE | bed(0))),
+        (bed(300, 90), lambda folder: write_interfile_map(folder / "mu.v.hdr", SIEMENS_IMAGE | bed(244.013, 90))),
+    ],
+)
+def test_a_ct_series_and_interfile_maps_give_the_exact_factors(tmp_path, scan_keys, write):
+    attenuated, keys = EXACT * np.exp(-STACK.project(WATER)), {"applied corrections": "{normalization}"} | scan_keys
+    found = stack(write_sinogram(tmp_path / "a.s", STACK, attenuated, keys=keys), mu_map=write(tmp_path))
+    assert error(found.corrected, EXACT) < 0.015
 
 
 def test_factors_of_direct_arc_corrected_planes_serve_3d_data(tmp_path):
@@ -265,7 +341,9 @@ def test_beds_are_stitched_by_position_and_sensitivity(tmp_path, position, sign)
         seen = [((30, -20, spot[0][2] + bed_mm), *spot[1:])]
         headers.append(write_sinogram(tmp_path / f"bed{bed_mm}.s", STACK, STACK.project(seen), keys=keys))
     (beds,) = load_scan(write_set(tmp_path / "a.mhdr", headers))
-    volumes = [fbp(replace(bed, info=replace(bed.info, patient_position="HFS")), 48, 2.0).values[::-1] for bed in beds]
+    volumes = [
+        fbp(replace(each, info=replace(each.info, patient_position="HFS")), 48, 2.0).values[::-1] for each in beds
+    ]
     volume, info = stitch_beds(volumes, beds)
     wanted = (30 * sign, -20, sign * (middle_mm + step_mm / 2))
     assert centroid(to_patient(volume, 2.0, 2.027, info), wanted, 1) == pytest.approx(wanted, abs=0.3)

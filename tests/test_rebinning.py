@@ -52,6 +52,19 @@ def test_fore_leaves_the_noise_of_single_slice_rebinning(tmp_path):
     assert abs(np.mean(fore[1:] * fore[:-1])) < 0.02 * fore.var()
 
 
+def test_fore_leaves_the_empty_field_empty(tmp_path):
+    ball = [((30, -20, 0), 40, 1.0)]
+    keys = {"applied corrections": "{normalization,radial arc-correction}"}
+    found = stack(write_sinogram(tmp_path / "a.s", STEEP, STEEP.project(ball), keys=keys))
+    assert "Fourier rebinning (FORE)." in found.info.notes
+    assert not found.corrected[:, ~STEEP.project([((30, -20, 0), 65, 1.0)]).any(0)].any()
+
+
+def test_small_values_in_a_few_planes_are_not_taken_for_few_counts(tmp_path):
+    header = write_sinogram(tmp_path / "a.s", SPAN_11, SPAN_11.project([((60, 0, -28), 4, 1e-3)]), keys=CORRECTED)
+    assert "Fourier rebinning (FORE)." in stack(header).info.notes
+
+
 def test_direct_integrals_are_tilted_into_every_segment(tmp_path):
     head = [((40, -20, 10), 55, 0.0096)]
     keys = {"applied corrections": "{radial arc-correction}"}

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from datetime import datetime
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from petgan.source import Counts, Source
 
 FORMAT, VERSION = "petgan sinogram", 1
 _TERMS = ("multiplier", "background")
+_PER_PLANE = "_per_plane"
 _TEXTS = ("scanner", "patient_position", "isotope", "tracer", "units")
 _MOMENTS = ("scan_start", "injection_time")
 
@@ -53,8 +54,22 @@ def _deflated(plane: Array) -> bytes:
     return packer.compress(plane.ravel().view(np.uint8).reshape(-1, 4).T.tobytes()) + packer.flush()
 
 
+def _factors(values: Array) -> tuple[Array, Array] | None:
+    """One pattern and a factor for each plane, if their product is the array. Raw scans' terms mostly are."""
+    totals = values.sum((1, 2), dtype=np.float64, keepdims=True)
+    if len(values) == 1 or values[0].size == 1 or totals.max() <= 0:
+        return None
+    pattern, per_plane = values[totals.argmax()], (totals / totals.max()).astype(np.float32)
+    for plane, factor in zip(values, per_plane, strict=True):
+        if (np.abs(plane - factor * pattern) > 1e-6 * np.abs(plane)).any():
+            return None
+    return pattern[None], per_plane
+
+
 def _store(group: Any, name: str, array: Array) -> None:
     values = np.asarray(array, "<f4").reshape((1,) * (3 - np.ndim(array)) + np.shape(array))
+    if name in _TERMS and (factors := _factors(values)):
+        values, group[name + _PER_PLANE] = factors
     if values[0].size == 1:
         group[name] = values
         return
@@ -129,10 +144,13 @@ def _array(path: Path, key: str, name: str, shape: tuple[int, ...]) -> Array | N
         group = _member(_member(file, "stacks"), key)
         if name in _TERMS and name not in group:
             return None
-        stored = _member(group, name)
-        if (np.broadcast_shapes(stored.shape, shape) if name in _TERMS else stored.shape) != shape:
-            raise ValueError(f"'{name}' has the shape {stored.shape}")
-        values = np.asarray(stored[...], np.float32)
+        factors = [_member(group, name)]
+        if name in _TERMS and name + _PER_PLANE in group:
+            factors.append(_member(group, name + _PER_PLANE))
+        shapes = [factor.shape for factor in factors]
+        if (np.broadcast_shapes(*shapes, shape) if name in _TERMS else shapes[0]) != shape:
+            raise ValueError(f"'{name}' has the shape {shapes[0]}")
+        values = reduce(np.multiply, (np.asarray(factor[...], np.float32) for factor in factors))
     check_values(path, values)
     return values
 

@@ -17,6 +17,8 @@ from petgan.image import PATIENT_POSITIONS
 MAX_HEADER_BYTES = 1 << 20
 _REQUIRED: Any = object()
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_UNSEEN = re.compile(r"\x1b\[[\d;]*[mK]|[\u200b\ufeff]")  # what copying from a terminal or a web page brings along
+_QUOTED = re.compile(r""" "[^"]*" | '[^']*' """, re.VERBOSE)
 _STIR_HEADERS = {".s": ".hs", ".v": ".hv"}
 _HEADER_SUFFIXES = {".hdr", ".mhdr", ".hs", ".hv", ".h33"}
 _STIR_ENDS = {"headin": "HF", "feetin": "FF"}
@@ -152,7 +154,7 @@ class Header:
 
     def data_path(self) -> Path:
         """The data file. Stored names are often absolute Windows paths or out of date, so look beside the header."""
-        stated = PureWindowsPath(self.text("name of data file", "").strip('"'))
+        stated = PureWindowsPath(self.text("name of data file", ""))
         suffix = self.path.suffix.lower()
         own = [self.path.stem + data for data, header in _STIR_HEADERS.items() if header == suffix]
         own = own or [self.path.stem + ending for ending in ("", ".s", ".l", ".a")]
@@ -177,14 +179,18 @@ def existing(path: Path) -> Path | None:
 
 def parse_header(text: str, path: Path) -> Header:
     entries: dict[str, list[str]] = {}
+    text = _UNSEEN.sub("", text)
     # A final backslash continues a line, unless the next line is a key: then it ends a Windows path.
     joined = re.sub(r"\\[ \t]*\n(?![^\n]*:=)", "", re.sub(r"[\r\n\0]+", "\n", text))
     for line in joined.split("\n"):
-        key, separator, value = line.partition(":=")
-        value = re.split(r"(?:^|\s);", value)[0].strip()
-        if separator and value and not key.lstrip().startswith(";"):
-            entries.setdefault(plain(key), []).append(value)
-    if not entries:
+        key, separator, value = line.partition(":=" if ":=" in line else "=")  # people who edit a header drop the colon
+        key = plain(key).rstrip(":")
+        names_files = "file" in key or key.startswith("dataset")
+        value = re.split(r"(?:^|\s);" if names_files else r"(?:^|\s)[;#]", value)[0].strip()
+        value = value[1:-1].strip() if _QUOTED.fullmatch(value) else value
+        if separator and value and not key.startswith((";", "#")):
+            entries.setdefault(key, []).append(value)
+    if not entries or ":=" not in text:
         raise PetganError(f"{path}: this is not an Interfile header (no 'key := value' lines in UTF-8 or ASCII text).")
     return Header(path, entries)
 

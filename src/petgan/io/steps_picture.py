@@ -30,7 +30,7 @@ def draw_steps(path: Path, values: Array, square: Reorganised) -> None:
         panels[1].axvline(side * square.half_width_mm, color="tab:red", linestyle="--", linewidth=1)
     panels[2].set_xlim(-square.half_width_mm, square.half_width_mm)
     size = square.values.shape[-1]
-    shown = panels[3].imshow(square.values[plane], cmap="gray_r", vmin=-1, vmax=1, aspect="auto")
+    shown = panels[3].imshow(square.values[plane], cmap="gray_r", aspect="auto")
     panels[3].set(title=f"4. {size} x {size}, scaled to [-1, 1]", xlabel="column", ylabel="row")
     figure.colorbar(shown, ax=panels[3])
     figure.suptitle(f"Plane {plane + 1} of {source.planes}", x=0.005, ha="left", fontsize=9)
