@@ -55,7 +55,7 @@ def test_tuning_finds_settings_that_reconstruct_honours(method):
         subject.on_grid(grid),
     )
     best, values = tune(sinogram, grid, Settings(method, 8.0), truth)
-    assert reconstruct(sinogram, grid, best).values == pytest.approx(values, abs=0.02)
+    assert reconstruct(sinogram, grid, best).values == pytest.approx(values, abs=1e-3)
     for other in (replace(best, post_filter_mm=best.post_filter_mm + 6), Settings(method, 8.0, iterations=20)):
         assert np.linalg.norm(reconstruct(sinogram, grid, other).values - truth) > np.linalg.norm(values - truth)
 

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from petgan.cli.main import app
 from petgan.io.tables import read_table
+from petgan.workflows.stats_quality import measure_quality
 
 RNG = np.random.default_rng(0)
 TRUTH = (50 * ndimage.gaussian_filter(RNG.normal(size=(20, 24, 44)), 2)).clip(0).astype(np.float32)  # (x, y, z)
@@ -75,6 +76,16 @@ def test_masks_leave_out_the_rest(quality):
     nib.save(nib.Nifti1Image(bright.astype(np.uint8), AFFINE), "mask.nii")
     for options in (("--mask", "mask.nii"), ("--threshold", "0.2")):
         assert quality(np.where(bright, 1.1 * TRUTH, 99), *options)["all", "rrmse"] == pytest.approx(0.1, rel=1e-4)
+
+
+def test_each_subject_meets_its_own_truth(tmp_path):
+    for subject, scale in (("a", 1), ("b", 2)):
+        nib.save(nib.Nifti1Image(scale * TRUTH, AFFINE), tmp_path / f"{subject}.nii")
+        nib.save(nib.Nifti1Image(np.float32(2.2) * TRUTH, AFFINE), tmp_path / f"{subject}_osem.nii")
+    images = [tmp_path / "b_osem.nii", tmp_path / "a_osem.nii"]
+    result = measure_quality(images, tmp_path / "{subject}.nii", tmp_path / "own.csv")
+    assert {r.subject: r.value for r in result.rows if r.metric == "rrmse"} == pytest.approx(dict(a=1.2, b=0.1), 1e-4)
+    assert "share one truth" in measure_quality(images, tmp_path / "a.nii", tmp_path / "one.csv").warnings[-1]
 
 
 def test_refusals(quality, tmp_path):

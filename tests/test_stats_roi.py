@@ -10,8 +10,10 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
 
-from petgan.analysis.atlas import REGIONS
+from petgan.analysis.atlas import REGIONS, atlas_labels
+from petgan.analysis.registration import find_head
 from petgan.cli.main import app
+from petgan.image import Image
 from petgan.io.tables import read_table
 
 ATLAS = files("petgan") / "data" / "atlas"
@@ -61,7 +63,9 @@ def test_a_study_on_the_atlas(roi, tmp_path):
         return table["p", "osem", f"{region}_left", "mean"] / table["p", "osem", f"{region}_right", "mean"]
 
     assert sides("parietal") < 0.75 and [sides("frontal"), sides("caudate")] == pytest.approx([1, 1], abs=0.04)
-    assert table["p", "osem", "background", "mean"] == pytest.approx(255 / 4, rel=0.15)
+    callosum = atlas_labels().image.values.T[::-1, ::-1][::2, ::2, ::2] == len(REGIONS) + 1  # as the files are stored
+    assert white.get_fdata()[callosum].mean() > 0.97 * 255
+    assert table["p", "osem", "background", "mean"] == pytest.approx(uptake[callosum].mean(), rel=0.05)
     assert table["p", "osem", "caudate_left", "volume_ml"] == pytest.approx(5.64, rel=0.15)
     assert table["p", "gan", "frontal_left", "mean"] == pytest.approx(2 * table["p", "osem", "frontal_left", "mean"])
     assert table["p", "gan", "frontal_left", "volume_ml"] == table["p", "osem", "frontal_left", "volume_ml"]
@@ -119,6 +123,25 @@ def test_labels_on_another_grid_count_by_overlap(roi, own):
     by_column = own.get_fdata().mean(axis=(1, 2))
     mean = roi({"s_osem": shifted}, "--labels", "l.nii")["s", "osem", "1", "mean"]
     assert mean == pytest.approx(np.average(by_column[:5], weights=(1, 2, 2, 2, 1)))
+
+
+def test_each_subject_can_have_its_own_labels(roi, own):
+    for subject, columns in (("a", slice(0, 4)), ("b", slice(4, None))):
+        labels = np.zeros(own.shape, np.uint8)
+        labels[columns] = 1
+        nib.save(nib.Nifti1Image(labels, own.affine), f"{subject}_labels.nii")
+    table = roi({"a_osem": own, "b_osem": own}, "--labels", "{subject}_labels.nii")
+    means = [own.get_fdata()[:4].mean(), own.get_fdata()[4:].mean()]
+    assert [table[subject, "osem", "1", "mean"] for subject in "ab"] == pytest.approx(means)
+
+
+def test_the_brain_is_found_in_a_whole_body():
+    z, y, x = 8.0 * np.indices((120, 40, 40)) - np.reshape([0, 160, 160], (3, 1, 1, 1))
+    values = 0.2 * (np.hypot(x, y) < 120) * (z < 740)
+    for height_mm, radius_mm, level in ((80, 40, 30), (440, 66, 0.5), (600, 45, 1.2), (840, 72, 0.7)):
+        values[x**2 + y**2 + (z - height_mm) ** 2 < radius_mm**2] = level  # bladder, liver, heart and brain
+    head = find_head(Image(values.astype(np.float32), np.diag([8.0, 8, 8, 1])))
+    assert head.centre_lps_mm == pytest.approx([160, 160, 840], abs=5)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def read(tmp_path, text, decimal=None):
         "\ufeffSubject ID;osem;gan\r\ns1;1,5;2.000,25\r\n;;\r\n",
         'Results, by subject\n\nSUBJECT\tosem\tgan\t\n s1 \t1.5\t"2,000.25"\t\n',
         "sep=;\nparticipant_id;osem;gan\n# a comment, or two\ns1;1.5E0;2 000.25\n",
+        "subject,sex,osem,gan,remarks\ns1\x00,F,1.5,2000.25,moved 2 mm\n",
         "Value,Method,Subject\n1.5,osem,s1\nValue,Method,Subject\n2000.25,gan,s1",
     ],
 )
@@ -46,6 +47,7 @@ def test_a_column_for_each_metric_with_gaps(tmp_path):
         ("subject,a,b\ns,1,2\n,1,2\n", "line 3 has no subject"),
         ("subject,a,b\ns,1,5,2,5\n", "more cells than the header"),
         ("subject,a,b\ns,31%,2\n", "'31%' on line 2"),
+        ("subject,a,b\ns,about 3,2\nt,4,2\n", "'about 3' on line 2"),
         ("subject;a;b\ns;1.5;2,5\n", "'2,5' on line 2"),
         ("subject;a;b\ns;1.234;2\n", "decimals or thousands"),
         ('subject,a,b\ns,"1,234",2\n', "decimals or thousands"),
@@ -79,7 +81,7 @@ def test_what_is_written_is_read_back(tmp_path_factory, rows):
 
 
 def test_label_names(tmp_path):
-    (tmp_path / "names.csv").write_text("My regions\nName;Label\nhot;1\ncold;7\n", encoding="utf-8")
+    (tmp_path / "names.csv").write_text("My regions\nName;Label\nhot;1\ncold;7.0\n", encoding="utf-8")
     assert read_label_names(tmp_path / "names.csv") == {1: "hot", 7: "cold"}
     (tmp_path / "names.csv").write_text("label,name\n1,hot\n1,cold\n", encoding="utf-8")
     with pytest.raises(PetganError, match="line 3"):

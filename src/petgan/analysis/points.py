@@ -46,11 +46,11 @@ def crop(image: Image, box: tuple[slice, ...]) -> Image:
     return Image(image.values[box], affine, image.units)
 
 
-def smooth(image: Image, fwhm_mm: float, mode: str = "nearest") -> Image:
+def smooth(image: Image, fwhm_mm: float) -> Image:
     """A Gaussian filter for small images of finite values. On those, matrix products are far faster than sliding it."""
     values = image.values
     for count, voxel_mm in zip(values.shape, image.voxel_mm, strict=True):
         sigma = fwhm_mm / FWHM_PER_SIGMA / voxel_mm
-        matrix = ndimage.gaussian_filter1d(np.eye(count, dtype=np.float32), sigma, axis=0, mode=mode, truncate=3)
+        matrix = ndimage.gaussian_filter1d(np.eye(count, dtype=np.float32), sigma, axis=0, mode="nearest", truncate=3)
         values = np.tensordot(values, matrix, (0, 1))  # and the next axis comes first
     return replace(image, values=values)

@@ -113,11 +113,12 @@ def find_head(image: Image) -> Head:
 
 
 def _brightest_organ(image: Image) -> tuple[Coordinates, float]:
-    """Centre and level of the brightest thing of a brain's size. A ceiling keeps a hot bladder from winning."""
+    """Centre and level of the bright thing that holds most activity. A ceiling keeps a hot bladder from winning."""
     values, points = image.values.clip(0), points_of(image)
     ceiling = np.quantile(values, max(0.5, 1 - _BRIGHT_ML * 1000 / np.prod(image.voxel_mm) / values.size))
-    bulk = smooth(replace(image, values=np.minimum(values, ceiling)), 70.0, "constant").values
-    centre = points[:, bulk.argmax()]
+    organs = ndimage.label(values > ceiling / 2)[0].ravel()
+    bulk = np.bincount(organs, np.minimum(values, ceiling).ravel() * (organs > 0))
+    centre = points[:, organs == bulk.argmax()].mean(axis=1)
     for _ in range(3):
         near = np.linalg.norm(points.T - centre, axis=1) < 100
         level = float(np.percentile(values.ravel()[near], 90))

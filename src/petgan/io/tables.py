@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,7 @@ _HEADINGS = {
     "value": r"values?",
 }
 _MISSING = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\u200b\ufeff]")
 _SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average|median|sd|std|stdev|sem|min|max", re.IGNORECASE)
 _NUMBER = {
     decimal: re.compile(
@@ -64,6 +66,7 @@ def _cell(item: object) -> str:
 
 class _Cell(NamedTuple):
     line: int
+    column: str
     key: tuple[str, str, str, str]
     text: str
 
@@ -77,6 +80,8 @@ def read_table(path: Path, decimal: str | None = None) -> list[Row]:
     layouts = f"{','.join(Row._fields)}, or 'subject' and one column for each method"
     separator, header, lines = _find_header(path, "subject", layouts)
     cells = list(_melt(path, header, lines))
+    if "value" not in header:
+        cells = _without_remarks(cells)
     if not cells:
         raise PetganError(f"{path}: there are no measurements under the header. Add a row for each subject.")
     decimal = decimal or _decimal_mark(path, cells, separator)
@@ -89,9 +94,11 @@ def read_label_names(path: Path) -> dict[int, str]:
     names: dict[int, str] = {}
     for line, cells in lines:
         row = dict(zip(map(str.casefold, header), cells, strict=False))
-        label, name = row.get("label", ""), row.get("name", "")
-        if not (label.isdecimal() and name) or names.setdefault(int(label), name) != name:
+        label, name = _parse(row.get("label", ""), "."), row.get("name", "")
+        if label is None or not (label.is_integer() and name) or names.setdefault(int(label), name) != name:
             raise PetganError(f"{path}: line {line} needs a new whole number under 'label', and text under 'name'.")
+    if not names:
+        raise PetganError(f"{path}: there are no names under the header. Add a row for each label.")
     return names
 
 
@@ -99,7 +106,7 @@ def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise PetganError(f"{path}: a table may hold at most {MAX_TABLE_BYTES // 10**6} MB. Split it by metric.")
-        return path.read_text(encoding="utf-8-sig")
+        return unicodedata.normalize("NFC", _INVISIBLE.sub("", path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise PetganError(f"{path}: {error.strerror}. Give the path of a CSV file.") from error
     except UnicodeDecodeError as error:
@@ -153,7 +160,7 @@ def _melt(path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]])
     for line, cells in lines:
         if [_heading(cell) for cell in cells[:1]] == header[:1] and [_heading(cell) for cell in cells] == header:
             continue  # tables pasted under each other
-        if sum(map(bool, cells)) == 1 and cells[0].startswith("#"):
+        if sum(map(bool, cells)) == 1 and cells[0].startswith(("#", "```")):
             continue
         if any(cells[len(header) :]):
             raise PetganError(f"{path}: line {line} has more cells than the header. Quote cells that hold a separator.")
@@ -169,7 +176,15 @@ def _melt(path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]])
             if not all(key):
                 field = Row._fields[key.index("")]
                 raise PetganError(f"{path}: line {line} has no {field}. Fill it in on every row, or remove the line.")
-            yield _Cell(line, (subject, method, region, metric), named[column].replace("\u2212", "-"))
+            yield _Cell(line, column, (subject, method, region, metric), named[column].replace("\u2212", "-"))
+
+
+def _without_remarks(cells: list[_Cell]) -> list[_Cell]:
+    """Leave out the columns that hold words and nothing like a number, such as sex or remarks."""
+    filled = [cell for cell in cells if cell.text.casefold() not in _MISSING]
+    numeric = {cell.column for cell in filled if not cell.text[0].isalpha() or cell.text.casefold() == "inf"}
+    remarks = {cell.column for cell in filled} - numeric
+    return [cell for cell in cells if cell.column not in remarks]
 
 
 def _parse(text: str, decimal: str) -> float | None:
@@ -205,6 +220,6 @@ def _value(path: Path, cell: _Cell, decimal: str) -> float:
         _, method, _, metric = cell.key
         raise PetganError(
             f"{path}: '{cell.text}' on line {cell.line} ({method}, {metric}) is not a number such as 12{decimal}5. "
-            "Remove units and columns of notes, use one decimal mark throughout, and leave missing values empty."
+            "Remove units and notes, use one decimal mark throughout, and leave missing values empty."
         )
     return value

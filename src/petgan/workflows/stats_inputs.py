@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from petgan.errors import PetganError
-from petgan.io.images import UNKNOWN_METHOD, LabelledImage, expand_cohorts, image_name, read_labelled
+from petgan.io.images import UNKNOWN_METHOD, LabelledImage, expand_cohorts, image_name, read_labelled, read_names
 
 T = TypeVar("T")
 Paths = Path | str | Sequence[Path | str]
@@ -28,7 +28,7 @@ class Reading:
     suv: bool = False
 
     def read(self, path: Path, missing: float = 0.0) -> LabelledImage:
-        return read_labelled(path, frame=self.frame, series=self.series, suv=self.suv)
+        return read_labelled(path, frame=self.frame, series=self.series, suv=self.suv, missing=missing)
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,6 @@ def one_each(option: str, given: Sequence[T], count: int) -> list[T]:
 def for_subject(path: Path | str, subject: str) -> Path:
     """The path with the subject's name in place of `{subject}`."""
     return Path(str(path).replace(SUBJECT_MARK, subject))
-
-
-def read_names(path: Path, series: str | None) -> tuple[str, str]:
-    scan = read_labelled(path, frame=1, series=series)
-    return scan.subject, scan.method
 
 
 def name_study(images: Paths, reading: Reading) -> tuple[list[Entry], list[str]]:

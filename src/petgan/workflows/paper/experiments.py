@@ -14,8 +14,9 @@ from petgan.analysis.nema_spheres import locate
 from petgan.analysis.overlay import ATLAS_CUTS, draw_overlay
 from petgan.analysis.points import crop
 from petgan.analysis.quality import METRICS, match, slice_quality
-from petgan.analysis.registration import find_head, mean_head, register
+from petgan.analysis.registration import RegistrationError, find_head, mean_head, register
 from petgan.analysis.tuning import tune
+from petgan.errors import PetganError
 from petgan.geometry import STILL, Array, Grid, Pose, SinogramGeometry
 from petgan.image import Image, to_patient
 from petgan.io.tables import WHOLE, Row
@@ -203,7 +204,13 @@ def heads(bench: Bench) -> Outcome:
         sinogram = subject.scan(protocol, bench.rng(4, number)).sinogram
         images = bench.run(outcome, name, sinogram, grid, subject.on_grid(grid), ("FBP", "OSEM", "OSEM-PSF", GAN))
         truth = images.pop(TRUTH)
-        registration = register(mean_head([find_head(image) for image in images.values()]), atlas_template())
+        try:
+            registration = register(mean_head([find_head(image) for image in images.values()]), atlas_template())
+        except RegistrationError as error:
+            raise PetganError(
+                f"Subject {name} could not be registered to the atlas: {error}. "
+                "Check that --brainweb holds whole brains, and that --weights reconstruct one."
+            ) from error
         placed = regions.place(labels, truth, registration)
         true = regions.measure(truth, placed, None, None)
         for method, image in images.items():
