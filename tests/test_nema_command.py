@@ -189,3 +189,19 @@ def test_an_earlier_result_is_kept_and_torch_is_not_imported(tmp_path, run):
     assert not re.search(r"\| +(torch|matplotlib)\b", imports)
     assert "--overwrite" in run("a.nii", "--ratio", 8).output
     assert json.loads((tmp_path / "out" / "nema.json").read_text())["ratio"] == 4
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"extent": (3, 340, 340)},
+        {"cold": DIAMETERS, "noise": 0},
+        {"tilt": (0, 80), "voxel": (4, 4, 4), "extent": (330, 250, 260)},
+    ],
+    ids=["one slice", "all cold", "on its side"],
+)
+def test_unusual_images_get_a_whole_report(tmp_path, analysed, case):
+    save(tmp_path / "a.nii", **case)
+    page = re.sub(r'data:[^"]*', "", analysed("a.nii", "--ratio", 4)[2])
+    assert page.count('<svg class="view') == 8
+    assert not re.search(r"\b(nan|inf)\b", page)
