@@ -21,6 +21,7 @@ SMALL = "--planes 15 --views 96 --bins 128 --bin-size 3 --plane-spacing 3"
 USUAL = "--scanner mct --not-arc-corrected"
 SHAPES = (SMALL, USUAL, f"{USUAL} --frames 10x5min")
 WHOLE = ("--planes 45 --views 96 --bins 128 --bin-size 4 --plane-spacing 4", USUAL)  # analyses need the whole object
+FEW_EXAMPLES = "--set data.first_examples=2 --set data.validation_examples=1"
 
 # Label: the API function, and the command for each size. {scan}, {brains}, {truth}, {phantoms} and {table} are inputs.
 JOBS = {
@@ -50,9 +51,9 @@ JOBS = {
     ),
     "paper (small: --quick)": ("evaluate_paper", ["petgan paper -o out --quick", "petgan paper -o out", None]),
     "dataset (5, 50, 500 images)": ("build_dataset", [f"petgan dataset -o out --count {n}" for n in (5, 50, 500)]),
-    "train fine-tune (2, 10, 100 steps)": (
+    "train, from 3 examples (2, 5, 50 steps)": (
         "train",
-        [f"petgan train fine-tune -o out --steps {n}" for n in (2, 10, 100)],
+        [f"petgan train fine-tune -o out --steps {n} {FEW_EXAMPLES}" for n in (2, 5, 50)],
     ),
     "weights verify": ("load_weights", [None, "petgan weights verify compact", None]),
     "petgan.reconstruct, in memory": ("reconstruct", ["{scan}"] * 3),

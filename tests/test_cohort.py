@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 from ball_scan import SMALL, ball_and_level, petgan, write_scan
 
 from petgan.errors import PetganError
-from petgan.workflows import cluster, result
+from petgan.workflows import cluster, cohort, result
 from petgan.workflows.jobs import plan
 from petgan.workflows.reconstruct_options import ReconstructOptions
 
@@ -96,6 +97,20 @@ def test_a_full_disk_loses_nothing_that_was_finished(scans, tmp_path, monkeypatc
         assert "No space left" in petgan(*command).stdout
     assert sorted(path.name for path in out.iterdir()) == ["cohort.csv", "s1"]
     assert (petgan(*command).exit_code, statuses(out)) == (0, ["kept", "done", "done"])
+
+
+def test_no_more_than_three_scans_are_held(scans, tmp_path, monkeypatch):
+    alive, counts, prepare = weakref.WeakSet(), [], cohort.prepare
+
+    def counted(*arguments):
+        prepared = prepare(*arguments)
+        alive.add(prepared.frames[0][0])
+        counts.append(len(alive))
+        return prepared
+
+    monkeypatch.setattr(cohort, "prepare", counted)
+    petgan("reconstruct", *scans, "-o", tmp_path / "out", *QUICK)
+    assert (len(counts), max(counts) <= 3) == (6, True)
 
 
 def test_a_kill_and_a_rerun_give_the_same_images(scans, tmp_path):

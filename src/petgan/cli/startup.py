@@ -41,7 +41,7 @@ class _Deferred(ModuleType):
 
 def prepare(arguments: Sequence[str]) -> None:
     """Call this with the command line, before torch is imported."""
-    gc.set_threshold(200_000, 20, 100)  # at the default, importing torch sets off hundreds of collections
+    gc.set_threshold(50_000, 20, 100)  # at the default, importing torch sets off hundreds of collections
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages on Linux: far fewer page faults
     if arguments and arguments[0] in _TRAINING_NOTHING:
         spec = find_spec("torch")
