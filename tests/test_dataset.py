@@ -23,7 +23,7 @@ def test_measures_of_images_with_known_values():
     assert measures.contrast(RAMP.round()) == pytest.approx(0.5)
     assert measures.symmetry(RAMP) == pytest.approx(1)
     assert measures.symmetry((RAMP + RAMP.T) / 2) == pytest.approx(0, abs=1e-5)
-    assert measures.fractal_dimension(RAMP) == pytest.approx(2)
+    assert measures.fractal_dimension(RAMP) == pytest.approx(2, abs=0.01)
     assert measures.fractal_dimension(np.indices((256, 256)).sum(0) % 2) == pytest.approx(3)
 
 

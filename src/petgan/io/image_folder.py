@@ -71,7 +71,8 @@ def _read(path: Path, _changed: int) -> Array | Image:
         if not picture.mode.startswith(("I", "F")):  # what is transparent holds no activity
             picture = Picture.alpha_composite(Picture.new("RGBA", picture.size, "black"), picture.convert("RGBA"))
         grey = Picture.fromarray(np.nan_to_num(np.asarray(picture.convert("F")), posinf=0, neginf=0))
-        grey.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Picture.Resampling.BOX)
-        return np.array(grey, np.float32)
+        shrink = max(max(grey.size) / _LONGEST_SIDE, 1)
+        width, height = (max(round(side / shrink), 1) for side in grey.size)
+        return np.array(grey.resize((width, height), Picture.Resampling.BOX), np.float32)
     except (OSError, ValueError, SyntaxError, Picture.DecompressionBombError) as error:
         raise PetganError(f"{path}: is not a readable picture ({error}). Save it again, or remove it.") from None

@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import group_norm
-
-
-def fixed_latent(size: int, seed: int = 0) -> Tensor:
-    """The (1, size) latent of a reconstruction. It is the same on every device."""
-    return torch.from_numpy(np.random.default_rng(seed).standard_normal((1, size), np.float32))
 
 
 def instance_norm(channels: int) -> nn.Module:

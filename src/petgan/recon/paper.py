@@ -10,7 +10,7 @@ from torch.nn.functional import grid_sample
 
 from petgan.errors import PetganError
 from petgan.geometry import STILL, Array, Coordinates, Grid, SinogramGeometry
-from petgan.networks.blocks import fixed_latent
+from petgan.networks.compact import fixed_latent
 from petgan.physics.corrections import fill_gaps
 from petgan.physics.reorganisation import SIZE, occupied_mm, reorganise
 from petgan.physics.support import Lattice, find_support, whole_field

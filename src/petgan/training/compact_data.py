@@ -12,9 +12,10 @@ from numpy.random import Generator
 
 from petgan.errors import PetganError
 from petgan.geometry import Array, SinogramGeometry
-from petgan.io.atomic import output_file
 from petgan.training.batch import Batch
+from petgan.training.cache import cached
 from petgan.training.phantoms import GENERATORS
+from petgan.training.plane_data import choose
 from petgan.training.scans import PhantomSource, Setup, level_weight, random_setup, simulate_example
 
 CACHE_VERSION = 1
@@ -64,7 +65,6 @@ class CompactData:
         identity = (CACHE_VERSION, config.seed, sorted(config.mix.items()), config.geometry, config.psf_fwhm_mm)
         extra = None if config.extra is None else config.extra_share
         self._folder = cache_folder / hashlib.sha256(repr((identity, extra)).encode()).hexdigest()[:12]
-        self._folder.mkdir(parents=True, exist_ok=True)
 
     def batch(self, step: int, rank: int = 0) -> Batch:
         config = self._config
@@ -95,24 +95,21 @@ class CompactData:
         return setup if config.psf_fwhm_mm is None else replace(setup, psf_fwhm_mm=config.psf_fwhm_mm), rng
 
     def _load(self, part: int, number: int) -> np.void:
-        path = self._folder / f"{part}-{number:06}.npy"
-        if not path.exists():
-            config, (setup, rng) = self._config, self._setup(part, number)
-            shares = np.array(list(config.mix.values()))
-            source = GENERATORS[str(rng.choice(list(config.mix), p=shares / shares.sum()))]
-            if config.extra is not None and rng.random() < config.extra_share:
-                source = config.extra
-            with torch.autocast("cpu", enabled=False):
-                example = simulate_example(setup, source, rng)
-            layout = [
-                ("volumes", "f2", example.volumes.shape),
-                ("conditions", "f4", example.conditions.shape),
-                ("difficulty", "f4"),
-            ]
-            record = np.array([(np.minimum(example.volumes, 6e4), example.conditions, example.difficulty)], layout)
-            with output_file(path, overwrite=True) as staged:
-                np.save(staged, record)
-        return np.load(path, mmap_mode="r")[0]
+        return cached(self._folder / f"{part}-{number:06}.npy", lambda: self._simulate(part, number))[0]
+
+    def _simulate(self, part: int, number: int) -> np.ndarray:
+        config, (setup, rng) = self._config, self._setup(part, number)
+        source = GENERATORS[choose(config.mix, rng)]
+        if config.extra is not None and rng.random() < config.extra_share:
+            source = config.extra
+        with torch.autocast("cpu", enabled=False):
+            example = simulate_example(setup, source, rng)
+        layout = [
+            ("volumes", "f2", example.volumes.shape),
+            ("conditions", "f4", example.conditions.shape),
+            ("difficulty", "f4"),
+        ]
+        return np.array([(np.minimum(example.volumes, 6e4), example.conditions, example.difficulty)], layout)
 
 
 def _patch(volumes: Array, planes: int, side: int, rng: Generator) -> Array:

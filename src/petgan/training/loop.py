@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from petgan.errors import PetganError
-from petgan.networks.blocks import fixed_latent
-from petgan.networks.compact import CompactGenerator
+from petgan.networks.compact import CompactGenerator, fixed_latent
 from petgan.networks.discriminator import PatchDiscriminator
 from petgan.networks.paper import PaperGenerator
 from petgan.networks.presets import Generator, build_generator
@@ -110,7 +109,7 @@ class Trainer:
     @torch.no_grad()
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The averaged generator's images, with the latent that reconstruction uses."""
-        latent = fixed_latent(self.generator.config.latent)
+        latent = fixed_latent(self.generator.config.latent, seed=0)
         with self._autocast():
             coarse, refined = self.average(
                 batch.inputs, batch.conditions, latent.to(self.device).expand(len(batch.inputs), -1)

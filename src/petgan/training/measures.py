@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from petgan.geometry import Array
 
@@ -32,9 +33,10 @@ def fractal_dimension(image: Array) -> float:
     """Of the grey-level surface, by differential box counting: 2 when it is flat, toward 3 as it roughens."""
     side = len(image)
     sizes, counts = [size for size in (4, 8, 16, 32) if side % size == 0], []
-    for size in sizes:
-        cells = image.reshape(side // size, size, side // size, size)
-        counts.append(np.maximum(np.ptp(cells, (1, 3)) * side / size, 1).sum())
+    padded = np.pad(image, (0, 1), "edge")
+    for size in sizes:  # neighbouring cells share a border, so that no step between them is missed
+        cells = sliding_window_view(padded, (size + 1, size + 1))[::size, ::size]
+        counts.append(np.maximum(np.ptp(cells, (2, 3)) * side / size, 1).sum())
     return float(-np.polyfit(np.log(sizes), np.log(counts), 1)[0])
 
 
