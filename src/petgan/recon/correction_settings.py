@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -33,7 +34,7 @@ class Turn:
 
 def parse_turn(text: str) -> Turn:
     """From `DEGREES,SHARE` or `DEGREES,SHARE,X,Y`. The share may be a percentage."""
-    words = text.replace(",", " ").replace(":", " ").replace(" %", "%").split()
+    words = re.sub("[,;:\u00b0]", " ", text).replace("\u2212", "-").replace(" %", "%").split()
     try:
         degrees, share, *shift = (float(word.removesuffix("%")) / (100 if "%" in word else 1) for word in words)
         x, y = shift or (0.0, 0.0)

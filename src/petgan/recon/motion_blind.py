@@ -24,6 +24,8 @@ TURNS_RAD = np.radians(np.arange(2, 25.05, 0.1))
 SHARES = np.arange(0.025, 0.48, 0.025)
 MIN_RIPPLE = 15.0  # log-likelihood ratio for 50 mm of head; still heads give about 5
 MIN_DIRECTION = 3.0  # standard errors
+MIN_TURN_RAD = math.radians(4.5)  # a smaller turn's ripple is a slow fall, which a still head's shape can give
+_USUAL_MISFIT, _WORST_MISFIT = 3.0, 12.0  # brains stay under the first; phantoms' regular shapes go far past it
 _HARMONICS = 80
 _BAND_RAD_MM = (0.25, 0.85)  # below it the head's own shape rules the spectrum, above it noise
 _AXIAL_BANDS_PER_MM = (0.0, 0.02, 0.04, 0.07, 0.11, 0.15)
@@ -35,7 +37,7 @@ class Evidence:
     """The likeliest turn, and how strongly the data back it."""
 
     pose: Pose  # the pose held for the smaller share of the scan
-    ripple: float  # log-likelihood ratio against a still head, per 50 mm of a longer stack
+    ripple: float  # log-likelihood ratio against a still head, lowered for a long stack or a poor fit
     direction: float  # how far the chosen sign beats the other, in standard errors
 
     @property
@@ -69,13 +71,13 @@ def find_turn(corrected: Array, geometry: SinogramGeometry) -> Evidence:
     fits = [(_fit_ripple(spectrum), pivot, spectrum) for pivot, spectrum in spectra if spectrum is not None]
     if not fits:
         return NO_EVIDENCE
-    (ripple, turn_rad, share), pivot, spectrum = max(fits, key=lambda fit: fit[0][0])
-    if ripple <= 0:
+    (ripple, turn_rad, share, misfit), pivot, spectrum = max(fits, key=lambda fit: fit[0][0])
+    if ripple <= 0 or turn_rad < MIN_TURN_RAD or misfit > _WORST_MISFIT:
         return NO_EVIDENCE
     direction = _direction(spectrum, turn_rad, share)
     turn_rad = math.copysign(turn_rad, direction)
     shift = complex(*pivot) * (1 - np.exp(1j * turn_rad))
-    ripple /= max(1.0, len(slab) * geometry.plane_mm / 50)
+    ripple /= max(1.0, len(slab) * geometry.plane_mm / 50, misfit / _USUAL_MISFIT)
     return Evidence(Pose(share, turn_rad, (float(shift.real), float(shift.imag))), ripple, abs(direction))
 
 
@@ -110,11 +112,12 @@ def _harmonics(slab: Array, geometry: SinogramGeometry, pivot_mm: Coordinates) -
     return _Harmonics(whole[:, : geometry.views], rad_mm, radius, geometry.plane_mm)
 
 
-def _fit_ripple(spectrum: _Harmonics) -> tuple[float, float, float]:
-    """Maximise the Whittle likelihood over turn and share. Returns its log ratio against no turn, and both.
+def _fit_ripple(spectrum: _Harmonics) -> tuple[float, float, float, float]:
+    """Maximise the Whittle likelihood. Returns its log ratio against no turn, the turn, the share, and the misfit.
 
     At radial frequency w, harmonic k comes from the distance k / w along the line of response. A still head's log
     power is therefore smooth in w and in k / w, and nearly their sum. A ripple in k alone does not fit that form.
+    The misfit is the chi-squared, per degree of freedom, of the ripple that the best turn leaves.
     """
     k, w = np.meshgrid(np.arange(spectrum.values.shape[1]), spectrum.rad_mm, indexing="ij")
     reach = k / (w * spectrum.radius_mm)
@@ -144,8 +147,10 @@ def _fit_ripple(spectrum: _Harmonics) -> tuple[float, float, float]:
         change = ripples - ripples[best]
         likelihood = change @ score - 0.5 * ((change @ information) * change).sum(1)
         best = int(likelihood.argmax())
+    left, damped = score - information @ change[best], np.linalg.inv(information + np.eye(_HARMONICS))
+    misfit = float(left @ damped @ left / max(np.trace(damped @ information), 1))
     turn, share = divmod(max(best - 1, 0), len(SHARES))
-    return float(likelihood[best] - likelihood[0]), float(TURNS_RAD[turn]), float(SHARES[share])
+    return float(likelihood[best] - likelihood[0]), float(TURNS_RAD[turn]), float(SHARES[share]), misfit
 
 
 class _Band:

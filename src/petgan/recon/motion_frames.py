@@ -20,6 +20,7 @@ from petgan.physics.support import Lattice, Support, find_support
 from petgan.recon.attenuation import AttenuationMap
 from petgan.recon.linear import LinearImager
 from petgan.recon.motion_tracking import VOXEL_MM, Track, scanned, track
+from petgan.recon.motion_turn import with_change
 from petgan.recon.settings import Progress
 from petgan.sinogram import Correction, Sinogram
 
@@ -145,9 +146,7 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
         before += share * image
         progress((group + 1) / len(motion.poses))
     change = rescaled + ndimage.convolve1d(imager.project(aligned / cover - before), _SHARPEN, axis=2)
-    return replace(
-        total, values=total.values + change * (1 if total.multiplier is None else reciprocal(total.multiplier))
-    )
+    return with_change(total, change)
 
 
 def _head_only(attenuation: AttenuationMap, support: Support, geometry: SinogramGeometry) -> AttenuationMap:

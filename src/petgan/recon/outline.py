@@ -53,7 +53,7 @@ def find_outline(emission: Array, geometry: SinogramGeometry, psf_fwhm_mm: float
     """Trace the outermost activity in data that are not corrected for attenuation. They may hold scatter.
 
     Each pass straightens the profiles along the current edge, so that averaging neighbours does not blur it.
-    The first finds the bulk of the activity, the second steps out to the faint skin, and the rest settle on the
+    The first finds the bulk of the activity, the next two step out to the faint skin, and the rest settle on the
     height at which a blurred curved surface truly ends.
     """
     profiles, angles = _outward_profiles(emission, geometry)
@@ -69,7 +69,7 @@ def find_outline(emission: Array, geometry: SinogramGeometry, psf_fwhm_mm: float
     bulk = smooth[occupied] > 0.45 * smooth[occupied].max(2, keepdims=True)
     edge = _smooth_round(s_mm[::-1][bulk[..., ::-1].argmax(2)], geometry.plane_mm)
     inner_mm, edge_share = _edge_height(max(psf_fwhm_mm / FWHM_PER_SIGMA, 0.1), 0.5 * geometry.bin_mm)
-    for tail_mm in (32, 14, 10, 10):
+    for tail_mm in (32, 32, 14, 10, 10):
         straight = _straightened(profiles[occupied], (edge[..., None] + _OFFSETS_MM - s_mm[0]) / geometry.bin_mm)
         straight -= _scatter_tail(straight, tail_mm, geometry.plane_mm)
         if tail_mm == 32:
@@ -106,7 +106,8 @@ def _straightened(profiles: Array, index: Coordinates) -> Array:
 def _scatter_tail(straight: Array, start_mm: float, plane_mm: float) -> Array:
     """A straight line through what lies well outside the edge, pooled over directions and nearby planes."""
     outside = (start_mm <= _OFFSETS_MM) & (start_mm + 24 > _OFFSETS_MM)
-    pooled = ndimage.gaussian_filter1d(straight.mean(1), 6 / plane_mm, axis=0)
+    nearby = ndimage.gaussian_filter(straight, (6 / plane_mm, 2, 0), mode=("reflect", "wrap", "nearest"))
+    pooled = np.median(nearby, 1)  # in some directions the face may still lie outside the edge
     slope, height = np.polyfit(_OFFSETS_MM[outside], pooled[:, outside].T, 1)
     return (height[:, None] + np.minimum(slope, 0)[:, None] * _OFFSETS_MM)[:, None].astype(np.float32)
 

@@ -35,6 +35,7 @@ _UPTAKE = {
 _LESION = len(_UPTAKE)
 _MARROW = 11
 _ATLAS_SIZE = 1.06  # the atlas is larger than a typical brain
+_WARP = 0.6  # training warps further than real heads differ
 # The head's LPS direction along each of the scanner's L, P and S (the columns), and the half widths (y, x) it needs.
 _PLACEMENTS = {
     Orientation.AXIAL: (np.eye(3), (120, 100)),
@@ -98,7 +99,7 @@ def brain(
     if label_map is None:
         affine = fine_affine(shape, pixel_mm, geometry)
         x, y, z = (BRAIN_CENTRE_LPS_MM + turn[:, 2] * settings.level_mm).tolist()
-        labels = head(axes, rng, _ATLAS_SIZE * turn * (1, 1, -1), (x, y, z))  # planes count toward the feet
+        labels = head(axes, rng, _ATLAS_SIZE * turn * (1, 1, -1), (x, y, z), _WARP)  # planes count toward the feet
     else:
         labels, affine = _placed(label_map, turn, settings.level_mm)
     lesions = _add_lesions(labels, affine, settings.lesions, geometry.planes * geometry.plane_mm / 2, rng)

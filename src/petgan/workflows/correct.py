@@ -128,7 +128,8 @@ def _turned(sinogram: Sinogram, options: CorrectionOptions, psf_fwhm_mm: float) 
             f"where {MIN_RIPPLE:g} and {MIN_DIRECTION:g} are needed"
         )
         if not evidence.convincing:
-            return noted(sinogram, f"No motion was corrected, and the data are unchanged: {scores}.")
+            advice = "Frames or list mode show smaller moves, and --turn takes a known one."
+            return noted(sinogram, f"No motion was corrected, and the data are unchanged: {scores}. {advice}")
         poses, origin = [evidence.pose], f"estimated from the data ({scores})"
     spelled = " ".join(map(_as_option, poses))
     reference = Pose(share=1 - sum(pose.share for pose in poses))

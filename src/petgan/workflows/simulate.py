@@ -29,11 +29,21 @@ from petgan.simulation.settings import TRUES_PER_PLANE, BrainSettings, NemaSetti
 from petgan.simulation.subjects import Subject, from_images, nema
 from petgan.sinogram import Correction, Sinogram
 from petgan.workflows.load_frames import parse_frames
-from petgan.workflows.simulate_sources import PREVIEW, SINOGRAM, TRUTH, Setup, place_image, set_up, write_record
+from petgan.workflows.simulate_sources import (
+    PREVIEW,
+    RAW,
+    SINOGRAM,
+    TRUTH,
+    Setup,
+    place_image,
+    set_up,
+    write_raw,
+    write_record,
+)
 
 F18_HALF_LIFE_S = 6586.2
 MOST_FRAMES = 200
-_RAW = ("prompts", "background", "norm", "acf")
+_MU_MAP = "mu_map.nii.gz"
 Window = tuple[float, float]  # seconds after injection
 
 
@@ -61,8 +71,7 @@ def simulate(
     windows = _windows(options.frames)
     anatomy_rng, noise_rng = np.random.default_rng(options.seed).spawn(2)
     scene = _scene(source, options, anatomy_rng)
-    stale = [f"{name}.{suffix}" for name in _RAW for suffix in ("hs", "s")] + ["mu_map.nii.gz"]
-    with output_folder(out, overwrite, stale=stale, inputs=scene.files) as folder:
+    with output_folder(out, overwrite, stale=(*RAW, _MU_MAP), inputs=scene.files) as folder:
         frames: list[dict[str, Any]] = []
         with nifti_series(folder / TRUTH, len(windows)) as truths:
             scans = _scans(scene, windows, options, noise_rng, folder, truths, frames, progress)
@@ -197,9 +206,7 @@ def _write_extras(
 ) -> None:
     if options.attenuation:
         per_cm, info = 10 * subject.on_grid(grid, subject.mu_per_mm), replace(like.info, units="1/cm")
-        write_nifti(folder / "mu_map.nii.gz", to_patient(per_cm, grid.pixel_mm, like.geometry.plane_mm, info))
+        write_nifti(folder / _MU_MAP, to_patient(per_cm, grid.pixel_mm, like.geometry.plane_mm, info))
     if options.raw:
         norm = np.full_like(scan.prompts, 1 / scan.sensitivity)
-        info = replace(like.info, corrections=frozenset())
-        for name, values in zip(_RAW, (scan.prompts, scan.background, norm, 1 / scan.survival), strict=True):
-            write_stir(folder / f"{name}.hs", Sinogram(values, like.geometry, info))
+        write_raw(folder, like, prompts=scan.prompts, background=scan.background, norm=norm, acf=1 / scan.survival)

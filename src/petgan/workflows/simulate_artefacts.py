@@ -16,13 +16,15 @@ from petgan.physics.rigid import Move
 from petgan.recon.settings import Progress
 from petgan.simulation.settings import ArtefactOptions
 from petgan.sinogram import Sinogram
-from petgan.workflows.artefact_cases import Case, ImageSource, Outcome, SinogramSource
-from petgan.workflows.simulate_sources import PREVIEW, SINOGRAM, TRUTH, write_record
+from petgan.workflows.artefact_cases import Case, Outcome
+from petgan.workflows.artefacts_from_image import ImageSource
+from petgan.workflows.artefacts_from_sinogram import SinogramSource
+from petgan.workflows.simulate_sources import PREVIEW, RAW, SINOGRAM, TRUTH, write_raw, write_record
 
 USUAL_MOTION_SHARE = 0.3
 _MOVED = "moved.nii.gz"
 _IMAGE_NAME = re.compile(
-    r"\.(nii|nii\.gz|hv|ahv|v|v\.hdr|img|mha|mhd|nrrd|nhdr|dcm|ima)$|^(brain|nema)$", re.IGNORECASE
+    r"\.(nii|nii\.gz|hv|ahv|h33|i33|v|v\.hdr|img|img\.gz|mha|mhd|nrrd|nhdr|dcm|ima)$|^(brain|nema)$", re.IGNORECASE
 )
 
 
@@ -48,7 +50,7 @@ def simulate_artefacts(
     is_image = path.is_dir() or _IMAGE_NAME.search(path.name)
     maker = ImageSource(source, options) if is_image else SinogramSource(path, options)
     entries = []
-    stale = [SINOGRAM, "sinogram.s", TRUTH, PREVIEW, _MOVED]
+    stale = [SINOGRAM, "sinogram.s", TRUTH, PREVIEW, _MOVED, *RAW]
     stale += [f"{item.folder}/{name}" for item in named for name in stale if item.folder != "."]
     with output_folder(out, overwrite, stale=stale, inputs=maker.files) as staging:
         for item in named:
@@ -103,6 +105,8 @@ def _write(folder: Path, outcome: Outcome) -> None:
         return replace(frame, multiplier=None)
 
     write_stir(folder / SINOGRAM, map(stored, outcome.frames), scales)
+    for raw in outcome.raw:
+        write_raw(folder, raw, prompts=raw.values, background=raw.background, norm=raw.multiplier)
     if outcome.truth is not None:
         write_nifti(folder / TRUTH, outcome.truth)
         write_preview(folder / PREVIEW, outcome.moved or outcome.truth, "The activity over the scan")

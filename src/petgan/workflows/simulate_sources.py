@@ -12,17 +12,19 @@ import numpy as np
 
 from petgan import __version__
 from petgan.errors import PetganError
-from petgan.geometry import SinogramGeometry
+from petgan.geometry import Array, SinogramGeometry
 from petgan.image import Image
 from petgan.io.images import read_labelled
+from petgan.io.stir import write_stir
 from petgan.physics.attenuation_map import to_per_cm
 from petgan.scanners import find_scanner
 from petgan.simulation.settings import ScannerSettings
 from petgan.simulation.subjects import water_map
-from petgan.sinogram import ScanInfo
+from petgan.sinogram import ScanInfo, Sinogram
 
 RECORD_VERSION = 1
 SINOGRAM, TRUTH, PREVIEW = "sinogram.hs", "truth.nii.gz", "preview.png"
+RAW = tuple(f"{name}.{suffix}" for name in ("prompts", "background", "norm", "acf") for suffix in ("hs", "s"))
 _MOST_BINS = 150_000_000
 
 
@@ -125,6 +127,14 @@ def _check_overlap(path: Path, activity: Image, mu: Image) -> None:
     within = resample_like(mu, activity).values > 1e-4
     if activity.values[within].sum() < 0.5 * activity.values.sum():
         raise PetganError(f"{path}: most of the activity lies outside this map. Give one in the same coordinates.")
+
+
+def write_raw(folder: Path, like: Sinogram, **terms: Array | None) -> None:
+    """Write prompts, and the corrections that `reconstruct` takes with them, under the names in `RAW`."""
+    info = replace(like.info, corrections=frozenset())
+    for name, values in terms.items():
+        if values is not None:
+            write_stir(folder / f"{name}.hs", Sinogram(np.broadcast_to(values, like.values.shape), like.geometry, info))
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
