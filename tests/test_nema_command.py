@@ -66,7 +66,7 @@ def test_json_table_and_report_agree(tmp_path, analysed):
     for sphere in spheres:
         for metric in ("contrast_percent", "variability_percent", "cnr", "max", "mean_a50", "peak"):
             assert values[f"{sphere['diameter_mm']:g} mm", metric] == str(sphere[metric] or "")
-        assert f"<td>{sphere['contrast_percent']:.1f}" in page
+        assert f"{sphere['contrast_percent']:.1f}</td>" in page
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert not re.search(r"\bnan\b", re.sub(r"data:[^\"]*", "", page))
 

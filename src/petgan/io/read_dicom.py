@@ -16,6 +16,7 @@ import numpy as np
 import pydicom
 from pydicom import Dataset
 from pydicom.pixels import get_decoder, pixel_array
+from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
 from pydicom.valuerep import DA, DT, TM
 
 from petgan.errors import PetganError
@@ -109,7 +110,7 @@ def _slices(file: Path) -> list[_Slice]:
         header = pydicom.dcmread(file, defer_size="2 KB", force=True)
         if "TransferSyntaxUID" not in header.file_meta:
             implicit = header.original_encoding[0]
-            header.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" if implicit else "1.2.840.10008.1.2.1"
+            header.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
         kind = header.file_meta.get("MediaStorageSOPClassUID")
         if not any(name in header for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
             if kind and "Image Storage" in kind.name:

@@ -79,11 +79,12 @@ def read_itk(path: Path) -> StoredImage:
 
 @contextmanager
 def _decoding(path: Path, *failures: type[Exception]) -> Iterator[None]:
+    failures = (OSError, EOFError, ValueError, zlib.error, *failures)
     try:
         yield
     except PermissionError:
         raise
-    except (OSError, EOFError, ValueError, zlib.error, *failures) as error:
+    except failures as error:
         raise PetganError(f"{path}: is cut short, damaged or not the format its name says. Copy it again.") from error
 
 

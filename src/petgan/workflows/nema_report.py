@@ -131,11 +131,12 @@ def _record(image: NemaImage) -> dict[str, object]:
 
 
 def _repeats(images: Sequence[NemaImage]) -> list[dict[str, Any]]:
-    """Mean and SD over the scans that share a method and a fill."""
+    """Mean and SD over the scans that share a method and a fill, unless their headers tell them apart."""
     groups = defaultdict(list)
     for image in images:
         result = image.result
-        groups[image.method, result.ratio, tuple(sphere.hot for sphere in result.spheres)].append(result)
+        alike = image.facts.scanner, image.facts.reconstruction, *(sphere.hot for sphere in result.spheres)
+        groups[image.method, result.ratio, alike].append(result)
 
     def spread(values: Sequence[Any]) -> dict[str, Any]:
         return {"mean": np.mean(values, axis=0).tolist(), "sd": np.std(values, axis=0, ddof=1).tolist()}
