@@ -109,8 +109,8 @@ def test_every_scanner_reads_back_with_its_own_sampling(tmp_path, name):
     image = write_discs(tmp_path / "a.nii", (((5, 0), 12, 1.0),), 40)
     run("simulate", image, "-o", tmp_path / "out", "--scanner", name, "--planes", 3, "--not-arc-corrected", *SHARP)
     (sinogram,), wanted = load_scan(tmp_path / "out/sinogram.hs")[0], find_scanner(name).geometry(False)
-    assert sinogram.geometry.s_mm == pytest.approx(wanted.s_mm, abs=0.01)
-    assert sinogram.geometry.angles_rad == pytest.approx(wanted.angles_rad, abs=1e-6)
+    assert sinogram.geometry.s_mm == pytest.approx(wanted.s_mm, rel=1e-3)
+    assert (sinogram.geometry.views, sinogram.info.scanner) == (wanted.views, name)
     assert misfit(sinogram.corrected[1], stack(sinogram.geometry, ((5, 0), (12, 12)))[1]) < 0.06
 
 

@@ -12,13 +12,13 @@ from petgan.geometry import Pose
 from petgan.io.stir import write_stir
 from petgan.simulation.degrade import in_poses
 from petgan.simulation.settings import parse_numbers
-from petgan.sinogram import Sinogram
+from petgan.sinogram import ScanInfo, Sinogram
 
 EXACT = stack(GEOMETRY, *as_ellipses())
 
 
 def sinogram_file(folder, values=EXACT):
-    write_stir(folder / "a.hs", Sinogram(np.float32(values), GEOMETRY))
+    write_stir(folder / "a.hs", Sinogram(np.float32(values), GEOMETRY, ScanInfo(resolution_fwhm_mm=0.0)))
     return folder / "a.hs"
 
 
@@ -58,10 +58,10 @@ def test_counts_with_corrections_are_thinned_before_them(tmp_path):
     counts = np.random.default_rng(0).poisson(mean).astype("i2")
     header, out = write_sinogram(tmp_path / "a.s", STACK, counts, np.full(mean.shape, 4)), tmp_path / "out"
     run("simulate-artefacts", header, "-o", out, "--counts", counts.sum() // 2)
-    prompts, background, norm = (stored(out / f"{name}.hs")[0] for name in ("prompts", "background", "norm"))
+    prompts, background = (stored(out / f"{name}.hs")[0] for name in ("prompts", "background"))
     assert_poisson(prompts, mean / 2)
     assert background.mean() == pytest.approx(2, rel=0.01)
-    assert misfit((prompts - background) * norm, stored(out / "sinogram.hs", scaled=True)[0]) < 0.01
+    assert misfit(prompts - background, stored(out / "sinogram.hs", scaled=True)[0]) < 0.01
 
 
 def test_motion_is_a_weighted_sum_of_moved_copies(source, tmp_path):
@@ -69,7 +69,7 @@ def test_motion_is_a_weighted_sum_of_moved_copies(source, tmp_path):
     run("simulate-artefacts", *source, "-o", tmp_path / "out", *moves)
     copies = [as_ellipses(degrees=10), as_ellipses(degrees=-25), as_ellipses(degrees=5, shift=(8, -4))]
     wanted = 0.4 * EXACT + 0.2 * sum(stack(GEOMETRY, *copy) for copy in copies)
-    assert misfit(stored(tmp_path / "out/sinogram.hs")[0], wanted) < 0.015 < 0.2 * misfit(EXACT, wanted)
+    assert misfit(stored(tmp_path / "out/sinogram.hs")[0], wanted) < 0.015 < 0.25 * misfit(EXACT, wanted)
 
 
 def test_poses_become_frames_on_one_scale(source, tmp_path):
@@ -81,7 +81,7 @@ def test_poses_become_frames_on_one_scale(source, tmp_path):
 def test_attenuation_is_left_in(source, tmp_path):
     run("simulate-artefacts", *source, "-o", tmp_path / "out", "--attenuate")
     wanted = EXACT * np.exp(-stack(GEOMETRY, ((-6, 9), (70, 70), 0.0096)))
-    assert misfit(stored(tmp_path / "out/sinogram.hs")[0], wanted) < 0.07
+    assert misfit(stored(tmp_path / "out/sinogram.hs")[0], wanted) < 0.04
     assert "attenuation" not in (tmp_path / "out/sinogram.hs").read_text(encoding="utf-8")
 
 

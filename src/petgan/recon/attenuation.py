@@ -73,8 +73,8 @@ def estimate_attenuation(
 
 def water_paths(sinogram: Sinogram) -> Array:
     """The line integrals of water that fills the emission outline, whatever the object is."""
-    geometry = sinogram.geometry
-    outline = find_outline(fill_gaps(sinogram), geometry, sinogram.info.resolution_fwhm_mm or 2 * geometry.bin_mm)
+    geometry, known_mm = sinogram.geometry, sinogram.info.resolution_fwhm_mm
+    outline = find_outline(fill_gaps(sinogram), geometry, 2 * geometry.bin_mm if known_mm is None else known_mm)
     _size_mm(outline, geometry)
     grid, mu = _water(outline, geometry)
     return AttenuationMap(mu, grid.pixel_mm).paths(geometry)
@@ -116,7 +116,9 @@ class _Survey:
 
     def check(self, size_mm: tuple[float, float], head_sized: bool) -> None:
         interior = self._smooth(self.after)[self.depth_mm > 8]
-        if not interior.size or interior.mean() <= 0 or np.mean(interior < 0.15 * interior.mean()) > 0.35:
+        # Correcting for water that is not there fills the gaps between sources, so the rim is judged without it.
+        rim = self._smooth(self.before)[(self.depth_mm > 0) & (self.depth_mm < 12)]
+        if _mostly_empty(interior) or _mostly_empty(rim):
             raise PetganError(f"the activity does not fill its outline, as in a head or a uniform phantom. {_REMEDY}")
         before, after = self.swings
         if after > max(0.05, 4 * before) or (self._uniform(self.before, 0.15) and not self._uniform(self.after, 0.3)):
@@ -148,6 +150,10 @@ class _Survey:
             return False
         low, middle, high = np.percentile(interior, (1, 50, 99))
         return bool(max(middle - low, high - middle) < tolerance * middle)
+
+
+def _mostly_empty(values: Array) -> bool:
+    return bool(not values.size or values.mean() <= 0 or np.mean(values < 0.15 * values.mean()) > 0.35)
 
 
 def _swing(data: Array, geometry: SinogramGeometry) -> float:

@@ -20,7 +20,7 @@ from petgan.simulation.settings import ArtefactOptions
 from petgan.simulation.subjects import Subject, from_images, nema
 from petgan.sinogram import Correction, Sinogram
 from petgan.workflows.artefact_cases import Case, Outcome, as_frame, in_counts
-from petgan.workflows.simulate_sources import Placed, place_image, set_up
+from petgan.workflows.simulate_sources import Placed, built_in, place_image, set_up_for
 
 _ROOM_MM = 40  # of anatomy past each end of the stack, for a move to bring in
 
@@ -28,8 +28,8 @@ _ROOM_MM = 40  # of anatomy past each end of the stack, for a move to bring in
 class ImageSource:
     def __init__(self, source: str | Path, options: ArtefactOptions) -> None:
         self.options = options
-        if isinstance(source, str) and source.lower() in ("brain", "nema"):
-            self.placed = self._built_in(source.lower())
+        if name := built_in(source):
+            self.placed = self._built_in(name)
         else:
             self.placed = place_image(Path(source), options.frame, options.mu_map, options.attenuate, options.scanner)
         self.files, self.notes = self.placed.files, self.placed.notes
@@ -37,7 +37,7 @@ class ImageSource:
     def _built_in(self, name: str) -> Placed:
         if self.options.mu_map:
             raise PetganError(f"--mu-map: '{name}' has its own attenuation map. Leave it out.")
-        setup = set_up(self.options.scanner)
+        setup = set_up_for(name, self.options.scanner)
         extra = 2 * math.ceil(_ROOM_MM / setup.geometry.plane_mm) * bool(self.options.rigid)
         longer = replace(setup.geometry, planes=setup.geometry.planes + extra)
         anatomy_rng = np.random.default_rng(self.options.seed).spawn(1)[0]

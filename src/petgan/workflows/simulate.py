@@ -35,8 +35,9 @@ from petgan.workflows.simulate_sources import (
     SINOGRAM,
     TRUTH,
     Setup,
+    built_in,
     place_image,
-    set_up,
+    set_up_for,
     write_raw,
     write_record,
 )
@@ -99,7 +100,7 @@ def _windows(spec: str | None) -> list[Window | None]:
 
 
 def _scene(source: str | Path, options: SimulateOptions, rng: np.random.Generator) -> _Scene:
-    kind = source.lower() if isinstance(source, str) and source.lower() in ("brain", "nema") else "IMAGE"
+    kind = built_in(source) or "IMAGE"
     for owner, flags, given in (
         ("brain", "--labels, --frames and the options for anatomy", options.labels or options.frames),
         ("brain", "the options for anatomy and lesions", options.brain != BrainSettings()),
@@ -114,7 +115,7 @@ def _scene(source: str | Path, options: SimulateOptions, rng: np.random.Generato
         return _Scene(
             placed.setup, lambda _: subject, centre_lps_mm=placed.centre_lps_mm, files=placed.files, notes=placed.notes
         )
-    setup = set_up(options.scanner)
+    setup = set_up_for(kind, options.scanner)
     return _brain_scene(setup, options, rng) if kind == "brain" else _nema_scene(setup, options.nema)
 
 

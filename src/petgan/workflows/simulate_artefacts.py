@@ -19,12 +19,12 @@ from petgan.sinogram import Sinogram
 from petgan.workflows.artefact_cases import Case, Outcome
 from petgan.workflows.artefacts_from_image import ImageSource
 from petgan.workflows.artefacts_from_sinogram import SinogramSource
-from petgan.workflows.simulate_sources import PREVIEW, RAW, SINOGRAM, TRUTH, write_raw, write_record
+from petgan.workflows.simulate_sources import PREVIEW, RAW, SINOGRAM, TRUTH, built_in, write_raw, write_record
 
 USUAL_MOTION_SHARE = 0.3
 _MOVED = "moved.nii.gz"
 _IMAGE_NAME = re.compile(
-    r"\.(nii|nii\.gz|hv|ahv|h33|i33|v|v\.hdr|img|img\.gz|mha|mhd|nrrd|nhdr|dcm|ima)$|^(brain|nema)$", re.IGNORECASE
+    r"\.(nii|nii\.gz|hv|ahv|h33|i33|v|v\.hdr|img|img\.gz|mha|mhd|nrrd|nhdr|dcm|ima)$", re.IGNORECASE
 )
 
 
@@ -44,10 +44,10 @@ def simulate_artefacts(
     """`source` is an image, a sinogram, "brain" or "nema". Returns what `manifest.json` holds."""
     out, path = Path(out), Path(source)
     check_folder(out, overwrite)
-    if (path / SINOGRAM).is_file() and str(source).lower() not in ("brain", "nema"):
+    if (path / SINOGRAM).is_file() and not built_in(source):
         path /= SINOGRAM
     named = _cases(options)
-    is_image = path.is_dir() or _IMAGE_NAME.search(path.name)
+    is_image = built_in(source) or path.is_dir() or _IMAGE_NAME.search(path.name)
     maker = ImageSource(source, options) if is_image else SinogramSource(path, options)
     entries = []
     stale = [SINOGRAM, "sinogram.s", TRUTH, PREVIEW, _MOVED, *RAW]

@@ -25,6 +25,7 @@ from petgan.sinogram import ScanInfo, Sinogram
 RECORD_VERSION = 1
 SINOGRAM, TRUTH, PREVIEW = "sinogram.hs", "truth.nii.gz", "preview.png"
 RAW = tuple(f"{name}.{suffix}" for name in ("prompts", "background", "norm", "acf") for suffix in ("hs", "s"))
+_RADIUS_MM = {"brain": 105, "nema": 150}
 _MOST_BINS = 150_000_000
 
 
@@ -42,17 +43,30 @@ def set_up(settings: ScannerSettings, length_mm: float = math.inf) -> Setup:
     """The scanner as asked for. Unless `planes` is given, it is no longer than `length_mm`."""
     scanner = find_scanner(settings.scanner)
     given = {name: value for name in ("views", "bins", "bin_mm", "plane_mm") if (value := getattr(settings, name))}
-    geometry = replace(scanner.geometry(settings.arc_corrected), **given)
+    # STIR's FBP refuses a first view that is not at 0.
+    geometry = replace(scanner.geometry(settings.arc_corrected), first_view_rad=0.0, **given)
     if given and not settings.arc_corrected:
         raise PetganError("--not-arc-corrected takes the scanner's own sampling. Leave out --views, --bins and sizes.")
-    if settings.views:
-        geometry = replace(geometry, first_view_rad=0.0)
     fitting = max(int(min(length_mm / geometry.plane_mm + 0.4, geometry.planes)), 1)
     geometry = replace(geometry, planes=settings.planes or fitting - 1 + fitting % 2)  # scanners have odd counts
     if math.prod(geometry.shape) > _MOST_BINS:
         raise PetganError(f"The sinogram would pass the limit of {_MOST_BINS:,} bins. Give fewer --planes or --views.")
     psf_fwhm_mm = scanner.resolution_fwhm_mm if settings.psf_fwhm_mm is None else settings.psf_fwhm_mm
     return Setup(geometry, psf_fwhm_mm, None if given else scanner.name)
+
+
+def built_in(source: str | Path) -> str | None:
+    """The subject that a word names. A `Path` is always a file."""
+    return source.lower() if isinstance(source, str) and source.lower() in _RADIUS_MM else None
+
+
+def set_up_for(name: str, settings: ScannerSettings) -> Setup:
+    """The scanner for a built-in subject."""
+    setup = set_up(settings)
+    if setup.geometry.field_radius_mm < _RADIUS_MM[name]:
+        field_mm = 2 * setup.geometry.field_radius_mm
+        raise PetganError(f"{name}: does not fit the scanner's field of {field_mm:.0f} mm. Give more or larger --bins.")
+    return setup
 
 
 @dataclass(frozen=True, eq=False)
