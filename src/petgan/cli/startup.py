@@ -19,7 +19,8 @@ from typing import Any
 
 # torch's import order is delicate, so any other release is imported whole.
 CHECKED_TORCH = "2.13"
-_FOR_COMPILING = ("torch.export",)
+# These take a third of the time that importing torch does. Until they are loaded, `torch.Generator()` raises.
+_FOR_COMPILING = ("torch._meta_registrations", "torch.export")
 _TRAINING_NOTHING = ("reconstruct", "demo", "simulate", "simulate-artefacts")
 _FOR_DOWNLOADING = ("requests",)  # pydicom imports it, to fetch its own sample files
 
