@@ -70,6 +70,15 @@ def test_wilcoxons_ties_survive_rounding():
     ] * 3
 
 
+@pytest.mark.parametrize("alternative", Alternative)
+def test_wilcoxon_is_scipys_with_ties_and_zeros(alternative):
+    rng = np.random.default_rng(1)
+    for n in (3, 5, 6, 8, 14, 60):
+        differences = rng.normal(1, 3, n).round()
+        expected = stats.wilcoxon(differences, alternative=alternative).pvalue
+        assert one(differences, np.zeros(n), alternative).p_wilcoxon == pytest.approx(expected)
+
+
 def test_holm():
     assert holm([0.01, math.nan, 0.04, 0.03, 0.6]) == pytest.approx([0.04, math.nan, 0.09, 0.09, 0.6], nan_ok=True)
 

@@ -52,6 +52,11 @@ def test_volumes_match_scikit_image_however_they_are_stored(quality, tmp_path):
     assert all(word in quality.result.stdout for word in ("mask: none", "normalisation: none", "data range:"))
 
 
+def test_air_counts_as_it_does_in_scikit_image(quality):
+    truth, noisy = (np.pad(values, ((15, 2), (9, 20), (0, 45))) for values in (TRUTH, NOISY))
+    assert quality(noisy, truth=truth) == pytest.approx(expected(truth, noisy), rel=1e-4)
+
+
 def test_slices_match_scikit_image(quality):
     found, wanted = quality(NOISY, "--by-slice"), expected(TRUTH[..., 4], NOISY[..., 4], "slice 5")
     assert len(found) == 4 * 44 and {key: found[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)

@@ -21,6 +21,7 @@ Cut = tuple[int, float]  # the LPS axis that a plane crosses, and where
 ATLAS_CUTS: tuple[Cut, ...] = ((2, -35.0), (2, 3.0), (2, 14.0), (2, 46.0), (1, -4.0), (0, 0.0))
 PALETTE = ("#ff3b30", "#ffd60a", "#00e5ff", "#34e05a", "#4f86ff", "#ff9500", "#ff4df0")  # bright, to show on grey
 _PIXELS = 380
+_WHITE = 205  # the outlines would be lost on full white
 
 
 def region_colours(labels: Labels) -> dict[str, str]:
@@ -43,7 +44,7 @@ def draw_overlay(
     numbers = np.array([np.nan_to_num(voxel_values(labels.image, plane)) for plane in planes])
     seen = np.array([interpolate(image, registration.to_image(plane) if registration else plane) for plane in planes])
     top = np.percentile(seen[seen > 0], 99.5) if (seen > 0).any() else 1.0
-    grey = np.nan_to_num(255 * seen / top).clip(0, 255).astype(np.uint8)
+    grey = np.nan_to_num(_WHITE * seen / top).clip(0, _WHITE).astype(np.uint8)
     pixels = _outlined(_tile(grey), _tile(numbers), labels.names, region_colours(labels))
     pixels[_tile(np.isnan(seen)) & (_tile(numbers) == 0)] = (25, 25, 60)
     return pixels

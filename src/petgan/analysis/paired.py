@@ -17,6 +17,8 @@ from petgan.io.tables import WHOLE, Row
 
 CONFIDENCE = 0.95
 SIGNIFICANCE = 0.05
+_WILCOXON_PAIRS = 6  # with fewer, its two-sided p cannot fall under 0.05
+_ENUMERATED_PAIRS = 13  # up to here SciPy tries every sign when there are ties, at up to half a second a test
 _ROUNDING = 1e-12  # differences closer than this share of the values are equal
 
 
@@ -118,7 +120,7 @@ def _test(blank: Comparison, pairs: Coordinates) -> Comparison:
         return replace(result, note="Too few pairs: a paired test needs at least 2 subjects.")
     if not differences.any():
         return replace(result, note="The two methods' values are identical, so there is nothing to test.")
-    result = replace(result, p_wilcoxon=float(stats.wilcoxon(differences, alternative=blank.alternative).pvalue))
+    result = replace(result, p_wilcoxon=_wilcoxon(differences, blank.alternative))
     if np.ptp(differences) == 0:
         return replace(result, note="Every subject has the same difference, so the t-test is undefined.")
     test = stats.ttest_1samp(differences, 0.0, alternative=blank.alternative)
@@ -135,16 +137,30 @@ def _test(blank: Comparison, pairs: Coordinates) -> Comparison:
         effect_size=t / math.sqrt(n),
         effect_size_low=_noncentrality(t, n - 1, (1 + CONFIDENCE) / 2) / math.sqrt(n),
         effect_size_high=_noncentrality(t, n - 1, (1 - CONFIDENCE) / 2) / math.sqrt(n),
-        note=_normality_note(p_shapiro),
+        note=_normality_note(p_shapiro, n),
     )
 
 
-def _normality_note(p_shapiro: float) -> str:
+def _wilcoxon(differences: Coordinates, alternative: str) -> float:
+    """SciPy's p, with zeros dropped and tied ranks shared."""
+    if len(differences) > _ENUMERATED_PAIRS:
+        return float(stats.wilcoxon(differences, alternative=alternative).pvalue)
+    signed = differences[differences != 0]
+    ranks, sums = stats.rankdata(np.abs(signed)), np.zeros(1)
+    for rank in ranks:
+        sums = np.concatenate([sums, sums + rank])
+    observed = ranks[signed > 0].sum()
+    less, greater = float(np.mean(sums <= observed)), float(np.mean(sums >= observed))
+    return {"less": less, "greater": greater}.get(alternative, min(2 * less, 2 * greater, 1.0))
+
+
+def _normality_note(p_shapiro: float, n: int) -> str:
     if math.isnan(p_shapiro):
         return "Too few pairs to test normality: Shapiro-Wilk needs 3."
-    return (
-        "The differences fail Shapiro-Wilk's test of normality: prefer Wilcoxon's." if p_shapiro < SIGNIFICANCE else ""
-    )
+    if p_shapiro >= SIGNIFICANCE:
+        return ""
+    advice = "prefer Wilcoxon's" if n >= _WILCOXON_PAIRS else "read the t-test with care"
+    return f"The differences fail Shapiro-Wilk's test of normality: {advice}."
 
 
 def _settle_ties(differences: Coordinates, tolerance: Coordinates) -> Coordinates:

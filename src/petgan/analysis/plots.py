@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from petgan.analysis.paired import Values
 from petgan.io.report import COLOURS
+from petgan.io.tables import WHOLE
 
 MAX_PANELS = 12
 _MAX_BARS = 60  # in a panel; beyond this each subject is a line
@@ -30,7 +31,8 @@ def plot_metric(values: Values, metric: str, regions: Sequence[str]) -> Figure:
     for number, region in enumerate(regions, start=1):
         axes = figure.add_subplot(rows, columns, number)
         _panel(axes, values[metric, region], methods)
-        axes.set(title=_short(region, 40), ylabel=_short(metric, 30) if (number - 1) % columns == 0 else "")
+        axes.set(title="" if region == WHOLE else _short(region, 40))
+        axes.set(ylabel=_short(metric, 30) if (number - 1) % columns == 0 else "")
         axes.yaxis.set_major_locator(MaxNLocator(4))
     patches = [Patch(color=_colour(number)) for number in range(len(methods))]
     names = [_short(method, 28) for method in methods]

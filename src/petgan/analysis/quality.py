@@ -94,10 +94,14 @@ def slice_quality(pair: Matched) -> list[dict[str, float]]:
 
 def _ssim_values(pair: Matched, planes: int | slice) -> np.ndarray:
     """SSIM at the chosen voxels whose whole window lies in the image."""
-    truth, values = (v[planes].astype(np.float64) / pair.data_range for v in (pair.truth, pair.values))
+    truth, values = pair.truth[planes], pair.values[planes]
     if min(truth.shape) < SSIM_WINDOW:
         return np.empty(0)
-    _, local = structural_similarity(truth, values, win_size=SSIM_WINDOW, data_range=1.0, full=True)
+    local = np.ones(truth.shape, np.float32)  # as in the air, where both are 0, which is most of a head's matrix
+    for filled in ndimage.find_objects(((truth != 0) | (values != 0)).view(np.uint8)):
+        box = tuple(slice(max(side.start - SSIM_WINDOW, 0), side.stop + SSIM_WINDOW) for side in filled)
+        scaled = (v[box].astype(np.float64) / pair.data_range for v in (truth, values))
+        _, local[box] = structural_similarity(*scaled, win_size=SSIM_WINDOW, data_range=1.0, full=True)
     inner = (slice(SSIM_WINDOW // 2, -(SSIM_WINDOW // 2)),) * truth.ndim
     return local[inner][pair.mask[planes][inner]]
 
@@ -108,7 +112,7 @@ def _metrics(pair: Matched, planes: int | slice, ssim: np.ndarray) -> dict[str, 
         return dict.fromkeys(METRICS, math.nan)
     error, rms, mean = math.sqrt(np.mean((values - truth) ** 2)), math.sqrt(np.mean(truth**2)), float(truth.mean())
     return {
-        "ssim": float(ssim.mean()) if ssim.size else math.nan,
+        "ssim": float(ssim.mean(dtype=float)) if ssim.size else math.nan,
         "psnr": 20 * math.log10(pair.data_range / error) if error else math.inf,
         "rrmse": error / rms if rms else math.nan,
         "rrmse_mean": error / mean if mean > 0 else math.nan,
