@@ -26,7 +26,8 @@ class Delayeds:
     def summed(self, layout: Layout, target: Layout) -> Delayeds:
         if target.segments == layout.segments:
             return self
-        return Delayeds(np.bincount(layout.plane_map(target), self.per_plane, target.planes), self.pattern)
+        per_plane = np.bincount(layout.plane_map(target), self.per_plane, target.planes)
+        return Delayeds(per_plane.astype(np.float64), self.pattern)
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,9 +91,10 @@ class Blocks:
         with np.errstate(over="ignore", invalid="ignore"):
             flat = _sum(blocks)
             total = flat.reshape(views, planes, bins).swapaxes(0, 1) if self.by_view else flat.reshape(shape)
-            total = np.array(total, np.float32, order="C", copy=None if len(self.offsets) > 1 else True)
+            # Segments are only read on the way to a stack. A stack outlives the reading, and must not map the file.
+            total = np.array(total, np.float32, order="C", copy=None if self.layout.is_3d else True)
             if self.scale != 1:
-                total *= self.scale
+                total = total * np.float32(self.scale)
         if self.dtype.kind == "f" or self.scale != 1:
             check_values(self.payload.path, total)
         return total

@@ -104,18 +104,19 @@ def _layout(
     segments, rings, span = _segments(header, sampling.table, scanner)
     planes = 2 * rings - 1 if len(segments) > 1 else segments[0].planes
     check_sizes(header.path, planes, sampling.views, sampling.bins, header.integer("number of TOF time bins", 1))
-    ring_mm = length_mm(header, "distance between rings (cm)", fallback=scanner and scanner.ring_mm)
+    ring_mm = length_mm(header, "distance between rings (cm)", fallback=scanner.ring_mm if scanner else None)
     plane_mm = length_mm(header, "scale factor (mm/pixel) [3]", "scaling factor (mm/pixel) [3]", fallback=ring_mm / 2)
     if _swapped(header) and "scale factor (mm/pixel) [3]" not in header:
         plane_mm = length_mm(header, "scale factor (mm/pixel) [2]", fallback=plane_mm)
     plane_mm *= 2 if span == 1 and planes == rings > 1 else 1
 
     depth_mm = scanner.depth_mm if scanner else _USUAL_DEPTH_MM
-    face_mm = length_mm(header, "gantry crystal radius (cm)", fallback=scanner and scanner.face_radius_mm)
+    face_mm = length_mm(header, "gantry crystal radius (cm)", fallback=scanner.face_radius_mm if scanner else None)
     radius_mm = overrides.ring_radius_mm or face_mm + depth_mm
     keys = ("scale factor (mm/pixel) [1]", "scaling factor (mm/pixel) [1]", "bin size (cm)")
     widening = radius_mm / (radius_mm - depth_mm) if radius_mm > 2 * depth_mm else _USUAL_WIDENING
-    bin_mm = overrides.bin_mm or length_mm(header, *keys, fallback=scanner and scanner.face_bin_mm) * widening
+    face_bin_mm = scanner.face_bin_mm if scanner else None
+    bin_mm = overrides.bin_mm or length_mm(header, *keys, fallback=face_bin_mm) * widening
     arc_corrected = overrides.arc_corrected
     if arc_corrected is None:
         arc_corrected = scan_keys.lists_arc_correction(header) or header.word("matrix axis label [1]") == "x"

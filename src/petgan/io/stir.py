@@ -59,10 +59,11 @@ def _layout(header: Header, scanner: Scanner | None, overrides: Overrides) -> tu
     planes = 2 * rings - 1 if len(segments) > 1 else central.planes
     check_sizes(header.path, planes, views, bins, header.integer("matrix size [5]", 1))
 
-    ring_mm = length_mm(header, "Distance between rings (cm)", fallback=scanner and scanner.ring_mm)
+    ring_mm = length_mm(header, "Distance between rings (cm)", fallback=scanner.ring_mm if scanner else None)
     ring_apart = len(segments) == 1 and single_rings and planes <= rings
     plane_mm = overrides.plane_mm or (ring_mm if ring_apart else ring_mm / 2)
-    diameter_mm = length_mm(header, "Inner ring diameter (cm)", fallback=scanner and 2 * scanner.face_radius_mm)
+    usual_diameter_mm = 2 * scanner.face_radius_mm if scanner else None
+    diameter_mm = length_mm(header, "Inner ring diameter (cm)", fallback=usual_diameter_mm)
     depth_mm = 10 * header.number("Average depth of interaction (cm)", scanner.depth_mm / 10 if scanner else 0)
     radius_mm = overrides.ring_radius_mm or diameter_mm / 2 + max(depth_mm, 0)
     crystals = max(header.integer("Number of detectors per ring", scanner.crystals if scanner else 0), 0)

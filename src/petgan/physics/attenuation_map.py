@@ -44,7 +44,7 @@ def on_scanner_axes(mu_per_cm: Image, geometry: SinogramGeometry, info: ScanInfo
     shape = (geometry.planes, matrix, matrix)
     affine = scanner_affine(shape, geometry.bin_mm, geometry.plane_mm, info)
     placed = resample(mu_per_cm, shape, affine, fill=np.nan).values
-    reached = np.isfinite(placed).any((1, 2))
+    reached = np.asarray(np.isfinite(placed).any((1, 2)))
     volume = np.nan_to_num(placed / np.float32(10), copy=False)
     volume[volume < _AIR_PER_MM] = 0
     if reached.any():  # the body goes on beyond the map's end

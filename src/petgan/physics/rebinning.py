@@ -81,7 +81,7 @@ class _Frequencies:
 
         def transform(planes: slice) -> None:
             ordered = spectrum[planes].take(natural, 1, mode="clip").reshape(-1, 2 * views, bins // 2 + 1)
-            turn = np.fft.irfft2(ordered, (2 * views, bins), norm="ortho")
+            turn = np.asarray(np.fft.irfft2(ordered, (2 * views, bins), norm="ortho"), np.float32)
             first[planes], second[planes] = turn[:, :views], mirrored(turn[:, views:])
 
         _in_batches(transform, len(spectrum))

@@ -45,7 +45,7 @@ def occupied_mm(values: Array, geometry: SinogramGeometry) -> float:
     inward = np.argsort(-reach_mm)
     sums, squares = sums[:, inward], squares[:, inward]
     # Sums are tested in each bin and over everything further out, in each plane and over all planes.
-    occupied = np.cumsum((values < 0).any((0, 1))[inward]) == 0
+    occupied = np.cumsum(values.min((0, 1))[inward] < 0) == 0
     occupied &= squares.any(0)
     for total, power, limit in ((sums, squares, 5.5), (sums.sum(0)[None], squares.sum(0)[None], 4)):
         occupied |= (total > limit * np.sqrt(power)).any(0)

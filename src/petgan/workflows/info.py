@@ -95,7 +95,7 @@ def _of_header(header: Header, overrides: Overrides) -> Facts:
     if kind in REFUSALS:
         return {"kind": str(kind), **_of_other(header, kind)}
     if kind == Kind.SET:
-        facts = {"kind": str(kind), "data_sets": member_names(header)}
+        facts: Facts = {"kind": str(kind), "data_sets": member_names(header)}
         try:
             return facts | _of_frames(*arrange(header, sources_of(header, overrides)))
         except PetganError as error:

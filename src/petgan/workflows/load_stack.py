@@ -33,6 +33,10 @@ def _direct(layout: Layout, read: Reader) -> Array:
     return layout.summed(read, layout.direct)(layout.direct.segments[0])
 
 
+def _times(read: Reader, factor: float) -> Reader:
+    return lambda segment: read(segment) * np.float32(factor)
+
+
 def _cached(layout: Layout, read: Reader) -> Reader:
     return cache(read) if layout.planes * math.prod(layout.geometry.shape[1:]) <= _CACHED_BINS else read
 
@@ -139,6 +143,10 @@ def survey(source: Source, counts: Counts, direct: Array, options: LoadOptions, 
     return Survey(fore, gaps, pairs, tuple(notes))
 
 
+def _attenuated(detector: Reader, logarithms: Reader) -> Reader:
+    return lambda segment: detector(segment) * np.exp(-logarithms(segment))
+
+
 class Bed:
     """The efficiency of one bed position, as a factor for each plane and one for each bin. Frames can share it."""
 
@@ -150,17 +158,15 @@ class Bed:
         self.logarithms = None if mu is None else rebinning.tilted(layout, mu)
         if "acf" in terms:
             self.logarithms = load_terms.acf_logarithms(terms["acf"], layout)
-        self.per_bin = _cached(layout, self._attenuated) if self.logarithms else self.detector
+        # No bound methods here: a cycle would keep the cached sinograms in memory after the bed is dropped.
+        gaps = self.gaps
+        self.detector: Reader = self.norm or (lambda segment: gaps)
+        self.per_bin = (
+            _cached(layout, _attenuated(self.detector, self.logarithms)) if self.logarithms else self.detector
+        )
 
     def per_plane(self, segment: Segment) -> Array:
         return self.pairs(segment) / np.float32(rebinning.cos_tilt(self.layout, segment))
-
-    def detector(self, segment: Segment) -> Array:
-        return self.norm(segment) if self.norm else self.gaps
-
-    def _attenuated(self, segment: Segment) -> Array:
-        assert self.logarithms
-        return self.detector(segment) * np.exp(-self.logarithms(segment))
 
     @cached_property
     def direct_efficiency(self) -> Array:
@@ -184,15 +190,15 @@ def _background(
     source: Source, counts: Counts, terms: dict[str, Term], bed: Bed
 ) -> tuple[Reader | None, Array | None, bool]:
     """The expected randoms and scatter by segment and in direct planes, and whether the delayed counts are used."""
-    layout, parts = counts.layout, []
-    for name, term in terms.items():
-        if name in load_terms.IN_COUNTS:
-            parts.append(load_terms.summed_to(term, layout, term.read))
-        elif name == "normalised_scatter":
-            scatter = load_terms.normalised_scatter(term, layout)
-            parts.append(lambda segment, scatter=scatter: scatter(segment) * bed.detector(segment) * bed.pairs(segment))
+    layout = counts.layout
+    parts = [
+        load_terms.summed_to(term, layout, term.read) for name, term in terms.items() if name in load_terms.IN_COUNTS
+    ]
+    if "normalised_scatter" in terms:
+        scatter = load_terms.normalised_scatter(terms["normalised_scatter"], layout)
+        parts.append(lambda segment: scatter(segment) * bed.detector(segment) * bed.pairs(segment))
     if source.kept < 1:  # the files describe all events
-        parts = [lambda segment, part=part: part(segment) * np.float32(source.kept) for part in parts]
+        parts = [_times(part, source.kept) for part in parts]
     covered = Correction.RANDOMS in source.info.corrections or terms.keys() & {"background", "randoms"}
     delayeds = None if covered else counts.delayeds
     if delayeds and delayeds.per_plane.any():
