@@ -1,7 +1,7 @@
 """How well the artefact corrections work, on simulated brains. Prints Markdown tables.
 
     python benchmarks/artefacts.py turns given frames attenuation cold --labels subject04.nii.gz
-    python benchmarks/artefacts.py figures --labels subject04.nii.gz -o docs/images
+    python benchmarks/artefacts.py figures -o docs/images
 
 Without --labels the brain comes from the atlas, on which the GAN was trained. Errors are relative RMS against the
 truth at the reference pose, in absolute units, without the three planes at each end.
@@ -14,6 +14,8 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from artefact_figures import Column, draw
+from harness import heading, row
 
 from petgan.geometry import Grid, Pose
 from petgan.io.images import read_image
@@ -21,6 +23,7 @@ from petgan.physics.blur import blur
 from petgan.physics.rigid import Move
 from petgan.recon.correction_settings import CorrectionOptions, Turn
 from petgan.recon.methods import reconstruct
+from petgan.recon.motion_blind import find_turn
 from petgan.recon.settings import Method, Settings
 from petgan.scanners import find_scanner
 from petgan.simulation.acquisition import Protocol
@@ -92,50 +95,43 @@ def uncorrected(scan):
     return Sinogram(values, scan.protocol.geometry)
 
 
-def table(*headings):
-    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
-
-
-def row(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def turns(bench, _):
     """Twenty random turns in one sinogram, estimated blind."""
     subject, rng, ratios = bench.head(25), np.random.default_rng([bench.seed, 1]), []
-    table("Trues a plane", "Turn", "Share", "Found", "Error after / before")
+    heading("Trues a plane", "Turn", "Share", "Found", "Error after / before")
     for trues in np.repeat([1e5, 4e5, 8e5, 3e6], 5):
         degrees, share = rng.uniform(2, 15) * rng.choice([-1, 1]), rng.uniform(0.1, 0.45)
         moved = bench.scan(subject, trues, degrees, share).corrected
-        (result,) = fixed([moved], MOTION).frames
-        found, pose = "nothing", result.poses[-1]
-        if len(result.poses) > 1:
-            found = f"{math.degrees(pose.turn_rad):.1f}, {pose.share:.0%}"
-            ratios.append(bench.error(result, subject) / bench.error(moved, subject))
-        row(f"{trues:.0e}", f"{degrees:.1f}", f"{share:.0%}", found, "1" if found == "nothing" else f"{ratios[-1]:.3f}")
-    print(
-        f"\nCorrected {len(ratios)} of 20. Error after / before: {min(ratios, default=1):.3f} to {max(ratios, default=1):.3f}."
-    )
+        evidence = find_turn(moved.values, moved.geometry)
+        found, ratio = "nothing", 1.0
+        if evidence.convincing:
+            found = f"{math.degrees(evidence.pose.turn_rad):.1f}, {evidence.pose.share:.0%}"
+            ratio = bench.error(fixed([moved], MOTION).frames[0], subject) / bench.error(moved, subject)
+            ratios.append(ratio)
+        row(f"{trues:.0e}", f"{degrees:.1f}", f"{share:.0%}", found, f"{ratio:.3f}")
+    low, high = min(ratios, default=1), max(ratios, default=1)
+    print(f"\nCorrected {len(ratios)} of 20. Their error after / before: {low:.3f} to {high:.3f}.")
 
 
 def given(bench, _):
     """One sinogram with the turn given, and estimated blind."""
     subject = bench.head(25)
-    still = bench.error(bench.scan(subject, 8e5).corrected, subject)
-    table("Turn, for 30 % of the scan", "Still", "Moved", "Added error removed: given", "Blind")
-    for degrees in (5, -10, 15):
-        moved = bench.scan(subject, 8e5, degrees).corrected
-        before = bench.error(moved, subject)
-        results = (
-            fixed([moved], options).frames[0] for options in (replace(MOTION, turns=(Turn(degrees, 0.3),)), MOTION)
-        )
-        removed = (f"{(before - bench.error(result, subject)) / (before - still):.0%}" for result in results)
-        row(str(degrees), f"{still:.3f}", f"{before:.3f}", *removed)
+    heading("Trues a plane", "Turn, for 30 % of the scan", "Still", "Moved", "Added error removed: given", "Blind")
+    for trues in (2e5, 8e5):
+        still = bench.error(bench.scan(subject, trues).corrected, subject)
+        for degrees in (5, -10, 15):
+            moved = bench.scan(subject, trues, degrees).corrected
+            before, removed = bench.error(moved, subject), []
+            for options in (replace(MOTION, turns=(Turn(degrees, 0.3),)), MOTION):
+                (result,) = fixed([moved], options).frames
+                after = before if result.values is moved.values else bench.error(result, subject)
+                removed.append(f"{(before - after) / (before - still):.0%}")
+            row(f"{trues:.0e}", degrees, f"{still:.3f}", f"{before:.3f}", *removed)
 
 
 def frames(bench, _):
     """Six equal frames: one still, and five at random poses within 10 degrees and 10 mm on every axis."""
-    table(
+    heading(
         "Trues a plane, all frames", "Worst turn error", "Worst shift error", "Still", "Moved", "Corrected", "Removed"
     )
     for trues in (1e5, 8e5):
@@ -158,7 +154,7 @@ def frames(bench, _):
 
 def attenuation(bench, _):
     """Regional bias is the 99th percentile over the brain, after a 24 mm blur of image and truth."""
-    table("Planes", "Attenuation", "Mean bias", "Regional bias", "Error")
+    heading("Planes", "Attenuation", "Mean bias", "Regional bias", "Error")
     for planes in (25, 81):
         subject = bench.head(planes)
         scan, truth = bench.scan(subject, 4e5), subject.on_grid(GRID)
@@ -179,13 +175,11 @@ def with_defects(bench, planes):
     """The brain with cavities of 8, 12 and 16 mm and a wedge, and the inside of each, on the reconstruction's grid."""
     healthy, rng = bench.head(planes), np.random.default_rng([bench.seed, 2])
     (activity, _), regions = healthy.images(), {}
-    whole = replace(activity, values=np.ones_like(activity.values))
-    before = np.random.default_rng([bench.seed, 3])
-    cut, _ = cut_wedge(activity, 25, 10, before)
+    cut, _ = cut_wedge(activity, 25, 10, rng)
     regions["wedge of 25 degrees"] = (cut.values == 0) & (activity.values > 0)
     for diameter in (16, 12, 8):
         cut, balls = cut_cavities(cut, 2, diameter, 10, rng)
-        inside = regions[f"cavities of {diameter} mm"] = np.zeros(whole.values.shape, bool)
+        inside = regions[f"cavities of {diameter} mm"] = np.zeros(cut.values.shape, bool)
         for ball in balls:
             box, depth_mm = ball_depth(replace(ball, diameter_mm=0.6 * diameter), inside.shape, cut.affine_lps)
             inside[box] |= depth_mm > 0
@@ -196,7 +190,7 @@ def with_defects(bench, planes):
 def cold(bench, _):
     """What is left in a cold region, as a share of the activity that was cut out. Cavities: their inner 60 %."""
     healthy, ill, weights = with_defects(bench, 17)
-    table("Trues a plane", "Method", *weights)
+    heading("Trues a plane", "Method", *weights)
     for trues in (1e5, 8e5):
         scan = bench.scan(ill, trues).corrected
         for method in ("GAN", "OSEM-PSF"):
@@ -204,13 +198,44 @@ def cold(bench, _):
             row(f"{trues:.0e}", method, *(f"{(image * w).sum() / (truth * w).sum():.0%}" for w in weights.values()))
 
 
+def _column(bench, title, subject, sinogram, methods, corrected=None):
+    images = {method: bench.image(sinogram, method) for method in methods}
+    if corrected:
+        images["GAN, corrected"] = bench.image(corrected.frames[0], "GAN")
+    return Column(title, subject.on_grid(GRID), images)
+
+
+def _clinical_columns(bench, per_minute=1e5):
+    """Six still minutes, and then one in which the head takes three other poses."""
+    moves = [Move(), Move((3, 0, 7), (4, 0, 2)), Move((-2, 3, -8), (-6, 2, 0)), Move((4, -2, 10), (7, -3, -3))]
+    whole, subject = bench.frames(25, moves, 7 * per_minute, [360.0, 20.0, 20.0, 20.0])
+    brief = bench.frames(25, moves, per_minute, [15.0] * 4)[0]
+    raw, methods = uncorrected(bench.scan(subject, 6 * per_minute)), ("OSEM-PSF", "GAN")
+    return [
+        _column(bench, "A  6 min", subject, whole[0], methods),
+        _column(bench, "A  1 min", subject, bench.scan(subject, per_minute).corrected, methods),
+        _column(bench, "B  1 min, moving", subject, mean_of(brief), methods, fixed(brief, MOTION)),
+        _column(bench, "B  7 min, 1 moving", subject, mean_of(whole), methods, fixed(whole, MOTION)),
+        _column(bench, "C  attenuated", subject, raw, methods, fixed([raw], ATTENUATION)),
+    ]
+
+
+def _simulated_columns(bench):
+    (healthy, ill, _), methods, columns = with_defects(bench, 17), ("FBP", "OSEM", "GAN"), []
+    for title, trues in (("A  800k", 8e5), ("A  200k", 2e5), ("B  50k", 5e4)):
+        columns.append(_column(bench, f"{title} trues", healthy, bench.scan(healthy, trues).corrected, methods))
+    for degrees in (2, 5, 10):
+        moved = bench.scan(healthy, 8e5, degrees).corrected
+        undone = fixed([moved], replace(MOTION, turns=(Turn(degrees, 0.3),)))
+        columns.append(_column(bench, f"C  {degrees} degrees", healthy, moved, methods, undone))
+    return [*columns, _column(bench, "D  cavities, wedge", ill, bench.scan(ill, 8e5).corrected, methods)]
+
+
 def figures(bench, out):
     """The paper's Figures 2 and 4."""
-    from artefact_figures import figure_2, figure_4
-
     out.mkdir(parents=True, exist_ok=True)
-    figure_2(bench, out / "artefacts-figure-2.png")
-    figure_4(bench, out / "artefacts-figure-4.png")
+    draw(_clinical_columns(bench), out / "artefacts-figure-2.png")
+    draw(_simulated_columns(bench), out / "artefacts-figure-4.png")
 
 
 STUDIES = {study.__name__: study for study in (turns, given, frames, attenuation, cold, figures)}
