@@ -26,6 +26,8 @@ def test_the_quick_evaluation(tmp_path):
             errors[subject, f"{m} tuned"] <= 1.001 * errors[subject, m] < 0.5 for m in ("FBP", "OSEM", "OSEM-PSF")
         )
         assert errors[subject, "Modular GAN"] < errors[subject, "OSEM"]
+    turned = {r.method: r.value for r in read_table(tmp_path / "figure5.csv") if "turn" in r.region and r[3] == "rrmse"}
+    assert all(turned[f"{method}, turn known"] < turned[method] for method in ("OSEM tuned", "Modular GAN"))
     contrast = [r.value for r in read_table(tmp_path / "table2.csv") if r[1:4:2] == ("OSEM", "contrast_percent")]
     assert 15 < contrast[0] < contrast[3] < 100
     page = (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -68,7 +68,7 @@ def evaluate_paper(
     if files:
         design = replace(design, brains=min(design.brains, len(files)), subjects=len(files))
     model, maps = load_weights(weights, sha256, device), [_label_map(file) for file in files]
-    scans = design.brains + len(design.noise_levels) + len(design.turns_deg) + 1 + design.subjects
+    scans = design.brains + len(design.noise_levels) + 2 * len(design.turns_deg) + 1 + design.subjects
     done, report = itertools.count(1), progress or (lambda _: None)
     bench = Bench(design, model, device, seed, maps, lambda: report(next(done) / scans))
     with output_folder(output, overwrite) as folder:

@@ -30,7 +30,7 @@ from petgan.simulation.brain import brain
 from petgan.simulation.settings import BrainSettings, Orientation
 from petgan.sinogram import Sinogram
 
-GAN, MODULE_1, KNOWN_TURN, TRUTH, TUNED = "Modular GAN", "Module 1", "Modular GAN, turn known", "Truth", " tuned"
+GAN, MODULE_1, TRUTH, TUNED, KNOWN_TURN = "Modular GAN", "Module 1", "Truth", " tuned", ", turn known"
 NEMA_RATIO = 8.0
 RANDOMS_FRACTION, SCATTER_FRACTION = 0.4, 0.3
 CLINICAL_FILTER_MM = 4.0
@@ -106,22 +106,19 @@ class Bench:
     def clinical(self, geometry: SinogramGeometry, counts: float) -> Protocol:
         return Protocol(geometry, self.design.psf_fwhm_mm, counts * geometry.planes, RANDOMS_FRACTION, SCATTER_FRACTION)
 
-    def image(self, sinogram: Sinogram, grid: Grid, settings: Settings) -> Image:
-        return _placed(reconstruct(sinogram, grid, settings, self.model).values, sinogram, grid)
-
     def run(
         self, outcome: Outcome, scan: str, sinogram: Sinogram, grid: Grid, truth: Array, methods: Sequence[str]
     ) -> dict[str, Image]:
         """The truth and every method's image. Classical methods come twice: clinical, and tuned on this scan."""
         images, chosen = {TRUTH: _placed(truth, sinogram, grid)}, outcome.settings.setdefault(scan, {})
+        psf_fwhm_mm, told = sinogram.info.resolution_fwhm_mm or 0.0, "" if sinogram.poses == STILL else KNOWN_TURN
         for name in methods:
-            psf_fwhm_mm = sinogram.info.resolution_fwhm_mm or 0.0
-            chosen[name] = settings = replace(_METHODS[name], psf_fwhm_mm=psf_fwhm_mm, device=self.device)
-            images[name] = self.image(sinogram, grid, settings)
+            chosen[name + told] = settings = replace(_METHODS[name], psf_fwhm_mm=psf_fwhm_mm, device=self.device)
+            images[name + told] = _placed(reconstruct(sinogram, grid, settings, self.model).values, sinogram, grid)
             if settings.method != Method.GAN:
-                chosen[name + TUNED], values = tune(sinogram, grid, settings, truth)
-                images[name + TUNED] = _placed(values, sinogram, grid)
-        outcome.pictures[scan] = {name: _middle(image) for name, image in images.items()}
+                chosen[name + TUNED + told], values = tune(sinogram, grid, settings, truth)
+                images[name + TUNED + told] = _placed(values, sinogram, grid)
+        outcome.pictures.setdefault(scan, {}).update({name: _middle(image) for name, image in images.items()})
         self.scan_done()
         return images
 
@@ -165,16 +162,16 @@ def artefacts(bench: Bench) -> Outcome:
     """Figure 5: the first brain at other count levels, and with the head turned for half of the scan."""
     outcome, design = Outcome(), bench.design
     grid, subject = _grid(design.slab, 256), bench.brain(0, design.slab, _BRAINS[0])
+    truth = subject.on_grid(grid)
     cases = {f"{n:,.0f} trues a slice" if n else "no noise": (n, STILL) for n in design.noise_levels}
     for turn in design.turns_deg:
         cases[f"turn of {turn:g} degrees"] = design.slab_counts, (Pose(0.5), Pose(0.5, math.radians(turn)))
     for number, (name, (counts, poses)) in enumerate(cases.items()):
         protocol = Protocol(design.slab, trues=counts and counts * design.slab.planes, poses=poses)
         sinogram = subject.scan(protocol, bench.rng(2, number), attenuating=False).sinogram
-        images = bench.run(outcome, name, sinogram, grid, subject.on_grid(grid), ("FBP", "OSEM", MODULE_1, GAN))
+        images = bench.run(outcome, name, sinogram, grid, truth, ("FBP", "OSEM", MODULE_1, GAN))
         if poses != STILL:
-            images[KNOWN_TURN] = bench.image(replace(sinogram, poses=poses), grid, outcome.settings[name][GAN])
-            outcome.pictures[name][KNOWN_TURN] = _middle(images[KNOWN_TURN])
+            images |= bench.run(outcome, name, replace(sinogram, poses=poses), grid, truth, ("OSEM", GAN))
         outcome.rows += _slice_rows("b1", name, images)
     return outcome
 

@@ -102,7 +102,8 @@ def table_2(rows: Sequence[Row]) -> list[Table]:
             lines[method] = [_cell([value], spec, theirs[n : n + 1]) for n, value in enumerate(ours)]
             lines[method].append(_p(tests, method, metric, WHOLE, published.TABLE_2_P.get(method, {}).get(metric)))
         tables.append(Table(title, [*spheres, "p"], lines))
-    return tables
+    noise = {m: [_cell([v], ".1f") for v in _values(rows, m, "variability_percent")] for m in _methods(rows)}
+    return [*tables, Table("Background variability, %", tables[0].header[:-1], noise)]
 
 
 def table_3(rows: Sequence[Row]) -> list[Table]:
@@ -126,8 +127,9 @@ def table_3(rows: Sequence[Row]) -> list[Table]:
 
 
 def tuned_settings(outcome: Outcome) -> Table:
-    methods = [method for method in next(iter(outcome.settings.values())) if method.endswith(TUNED)]
-    lines = {method: [Cell(_brief(chosen[method])) for chosen in outcome.settings.values()] for method in methods}
+    scans = outcome.settings.values()
+    methods = dict.fromkeys(method for chosen in scans for method in chosen if TUNED in method)
+    lines = {m: [Cell(_brief(chosen[m]) if m in chosen else "") for chosen in scans] for m in methods}
     return Table("Tuned settings", list(outcome.settings), lines)
 
 
