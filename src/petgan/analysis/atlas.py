@@ -51,7 +51,7 @@ def _sided_regions() -> NDArray[np.uint8]:
 def atlas_labels(sides: bool = False) -> Labels:
     """The six regions and the background, in the template's space. With `sides`, left and right are kept apart."""
     cerebra, lookup = _cerebra(), _sided_regions()
-    values = (lookup if sides else (lookup + 1) // 2)[cerebra.values]
+    values: np.ndarray = np.take(lookup if sides else (lookup + 1) // 2, cerebra.values.astype(np.uint8, copy=False))
     names = [f"{region}_{side}" for region in REGIONS for side in ("left", "right")] if sides else list(REGIONS)
     values[tuple(np.rint(index_of(cerebra, _callosum())).astype(int))] = len(names) + 1
     return Labels(replace(cerebra, values=values), dict(enumerate([*names, BACKGROUND], start=1)))

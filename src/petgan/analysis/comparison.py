@@ -15,7 +15,8 @@ def draw_comparison(path: Path, truth: Image, panels: Sequence[tuple[str, str, I
     """The middle slice of each (title, caption, image) on the truth's grid, all on one scale."""
     middle = len(truth.values) // 2
     spans = (np.flatnonzero(truth.values[middle].any(axis)) for axis in (1, 0))
-    window = (middle, *(slice(max(at[0] - 2, 0), at[-1] + 3) for at in spans))
+    rows, columns = (slice(max(at[0] - 2, 0), at[-1] + 3) for at in spans)
+    window = (middle, rows, columns)
     true = truth.values[window]
     top = 1.15 * float(true.max())
     figure = Figure(figsize=(2.2 * (len(panels) + 1) + 0.8, 5.9), layout="constrained")

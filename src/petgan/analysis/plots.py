@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -18,10 +19,15 @@ from petgan.io.tables import WHOLE
 
 MAX_PANELS = 12
 _MAX_BARS = 60  # in a panel; beyond this each subject is a line
-STYLE = {"text.parse_math": False, "font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "font.size": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
-@rc_context(STYLE)
+@rc_context(_STYLE)
 def plot_metric(values: Values, metric: str, regions: Sequence[str]) -> Figure:
     """A panel for each region, with a group of bars for each subject and a colour for each method."""
     methods = list(dict.fromkeys(method for region in regions for method in values[metric, region]))
@@ -54,8 +60,8 @@ def _panel(axes: Axes, by_method: Mapping[str, Mapping[str, float]], methods: li
     for number, row in enumerate(table):
         axes.bar(np.arange(len(subjects)) + (number + 0.5) * width - 0.41, row, width, color=_colour(number))
     names = [_short(subject, 16) for subject in subjects]
-    slant = {"rotation": 35, "ha": "right"} if max(map(len, names)) * len(names) > 32 else {}
-    axes.set_xticks(range(len(subjects)), names, **slant)
+    crowded = max(map(len, names)) * len(names) > 32
+    axes.set_xticks(range(len(subjects)), names, rotation=35 * crowded, ha="right" if crowded else "center")
 
 
 def _naturally(name: str) -> tuple[int, str]:

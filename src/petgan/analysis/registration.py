@@ -35,6 +35,8 @@ _GAIN_FWHM_MM = 55.0
 _WARP_SIGMA_MM = 6.0
 _WARP_STEPS = 20
 
+_Kind = sitk.Euler3DTransform | sitk.Similarity3DTransform | sitk.AffineTransform
+
 
 class RegistrationError(PetganError):
     """The image does not look like the template."""
@@ -85,7 +87,7 @@ class Registration:
     def volume_scale(self, points: Coordinates) -> Coordinates:
         """The image's volume for each unit of the template's."""
         grid = self.warp_mm[0]
-        slopes = np.stack([np.stack(np.gradient(part.values)[::-1], axis=-1) for part in self.warp_mm], axis=-2)
+        slopes = np.stack([np.stack(np.gradient(part.values), axis=-1)[..., ::-1] for part in self.warp_mm], axis=-2)
         stretch = np.linalg.det(np.eye(3) + slopes @ np.linalg.inv(grid.affine_lps[:3, :3])).astype(np.float32)
         return np.linalg.det(self.affine) * interpolate(replace(grid, values=stretch), points, 1.0).clip(0)
 
@@ -245,9 +247,7 @@ def _itk(image: Image) -> sitk.Image:
     return converted
 
 
-def _fit(
-    moving: Image, fixed: Image, mask: Mask, affine: Coordinates, kind: sitk.Transform, quick: bool = False
-) -> Coordinates:
+def _fit(moving: Image, fixed: Image, mask: Mask, affine: Coordinates, kind: _Kind, quick: bool = False) -> Coordinates:
     """Improve `affine`, which takes `fixed` to `moving`, by a transform of the given kind."""
     samples, precision_mm = (2000, 0.2) if quick else (15000, 0.03)
     kind.SetCenter(points_of(fixed, mask).mean(axis=1).tolist())

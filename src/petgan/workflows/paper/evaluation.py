@@ -94,7 +94,7 @@ def _label_files(folder: Path) -> list[Path]:
 
 def _label_map(path: Path) -> Image:
     image = read_image(path)
-    labels = image.values.clip(0, _LAST_BRAINWEB_LABEL).astype(np.uint8)
+    labels: np.ndarray = image.values.clip(0, _LAST_BRAINWEB_LABEL).astype(np.uint8)  # a quarter of the memory
     if not (np.array_equal(labels, image.values) and (labels == Tissue.GREY).any() and (labels == Tissue.WHITE).any()):
         raise PetganError(
             f"{path}: is not a BrainWeb label map, with whole numbers from 0 to {_LAST_BRAINWEB_LABEL}, "

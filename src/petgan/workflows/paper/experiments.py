@@ -163,6 +163,7 @@ def artefacts(bench: Bench) -> Outcome:
     outcome, design = Outcome(), bench.design
     grid, subject = _grid(design.slab, 256), bench.brain(0, design.slab, _BRAINS[0])
     truth = subject.on_grid(grid)
+    cases: dict[str, tuple[float | None, tuple[Pose, ...]]]
     cases = {f"{n:,.0f} trues a slice" if n else "no noise": (n, STILL) for n in design.noise_levels}
     for turn in design.turns_deg:
         cases[f"turn of {turn:g} degrees"] = design.slab_counts, (Pose(0.5), Pose(0.5, math.radians(turn)))
@@ -216,8 +217,8 @@ def heads(bench: Bench) -> Outcome:
                 bias = 100 * (results[region]["mean"] / true[region]["mean"] - 1)
                 outcome.rows += [Row(name, method, region, "cnr", results[region]["cnr"])]
                 outcome.rows += [Row(name, method, region, "bias_percent", bias)]
-            error = np.linalg.norm(image.values - truth.values) / np.linalg.norm(truth.values)
-            outcome.rows.append(Row(name, method, WHOLE, "rrmse", float(error)))
+            rrmse = np.linalg.norm(image.values - truth.values) / np.linalg.norm(truth.values)
+            outcome.rows.append(Row(name, method, WHOLE, "rrmse", float(rrmse)))
         if outcome.overlay is None:
             outcome.overlay = draw_overlay(images[GAN], labels, registration, ATLAS_CUTS)
     return outcome
