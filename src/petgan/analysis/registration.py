@@ -87,7 +87,7 @@ class Registration:
     def volume_scale(self, points: Coordinates) -> Coordinates:
         """The image's volume for each unit of the template's."""
         grid = self.warp_mm[0]
-        slopes = np.stack([np.stack(np.gradient(part.values), axis=-1)[..., ::-1] for part in self.warp_mm], axis=-2)
+        slopes = np.stack([np.stack(list(np.gradient(part.values))[::-1], axis=-1) for part in self.warp_mm], axis=-2)
         stretch = np.linalg.det(np.eye(3) + slopes @ np.linalg.inv(grid.affine_lps[:3, :3])).astype(np.float32)
         return np.linalg.det(self.affine) * interpolate(replace(grid, values=stretch), points, 1.0).clip(0)
 
