@@ -43,6 +43,12 @@ class Scanner:
     def radius_mm(self) -> float:
         return self.face_radius_mm + self.depth_mm
 
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """Notes for a scan that takes figures from the table."""
+        note = f"The table's figures for the {self.name} are unverified; check the size of a phantom."
+        return () if self.verified else (note,)
+
     def virtual_rings(self, rings: int) -> range:
         period = self.ring_gap_period
         return range(period - 1, rings, period) if period else range(0)

@@ -132,6 +132,7 @@ def describe_array(path: Path, overrides: Overrides) -> Source:
         resolution_fwhm_mm=scanner.resolution_fwhm_mm if scanner else None,
         patient_position=scan_keys.stated_position(overrides) or "HFS",
         corrections=scan_keys.stated_corrections(overrides),
+        notes=scanner.caveats if scanner else (),
     )
 
     def read(target: Layout) -> Counts:

@@ -29,6 +29,7 @@ _SPELLINGS = {
     Correction.MOTION: "motion",
 }
 _ARC = ("arccorrection", "arccorrected", "radialarccorrection")
+_WHOLE_RING = ("Inner ring diameter (cm)", "Number of detectors per ring", "Distance between rings (cm)")
 _ZONE = re.compile(r"([+-])(\d\d):?(\d\d)\)?$")
 
 
@@ -177,8 +178,8 @@ def scan_info(
 ) -> ScanInfo:
     position = stated_position(overrides) or header.patient_position
     notes = [] if position else ["The header gives no patient position; head first, supine is assumed."]
-    if scanner and not scanner.verified:
-        notes.append(f"The table's figures for the {scanner.name} are unverified; check the size of a phantom.")
+    if scanner and not all(key in header for key in _WHOLE_RING):
+        notes += scanner.caveats
     corrections |= stated_corrections(overrides)
     system = header.text("originating system", "")
     resolution_mm = header.number("resolution FWHM (mm)", scanner.resolution_fwhm_mm if scanner else None)
