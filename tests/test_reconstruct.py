@@ -10,6 +10,7 @@ import pydicom
 import pytest
 import torch
 from ball_scan import BALL_LPS_MM, SMALL, ball_and_level, petgan, write_scan
+from siemens_scan import BODY, STACK, write_sinogram
 
 import petgan as api
 from petgan.workflows import demo, result
@@ -81,6 +82,13 @@ def test_frames_become_one_series(tmp_path):
     assert (facts["FrameTimesStart"], facts["FrameDuration"]) == ([0, 10, 20], [10, 10, 40])
     assert sorted(file.ImageIndex for file in files) == list(range(1, 28))
     assert len({(file.SeriesInstanceUID, file.NumberOfTimeSlices, file.Units) for file in files}) == 1
+
+
+def test_raw_counts_are_reported(tmp_path):
+    prompts = np.rint(STACK.project([BODY]) / 20 + 1).astype("<i2")
+    scan = write_sinogram(tmp_path / "raw.s", STACK, prompts, np.ones_like(prompts))
+    done = petgan("reconstruct", scan, "-o", tmp_path / "out", *QUICK)
+    assert f"{prompts.sum():,} prompts, {prompts.size:,} delayeds" in done.stdout
 
 
 def test_overwriting_drops_old_slices_and_keeps_the_users_files(tmp_path):

@@ -73,7 +73,7 @@ def reconstruct(
     subject: Annotated[
         str | None, _option("--subject", "NAME", "The name in tables and DICOM. Default: the input's.")
     ] = None,
-    label: Annotated[str | None, _option("--label", "NAME", "The method's name in tables.")] = None,
+    label: Annotated[str | None, _option("--label", "NAME", "The method's name in tables and DICOM.")] = None,
     like: Annotated[
         Path | None, _option("--like", "DICOM", "Join the patient and study of this file or folder.")
     ] = None,
@@ -151,7 +151,7 @@ def reconstruct(
 def _expanded(inputs: list[Path]) -> list[Path]:
     """Wildcards that the shell left alone, as Windows' shells do."""
     matches = ([] if path.exists() else sorted(glob.glob(str(path))) for path in inputs)  # noqa: PTH207
-    return [Path(found) for path, names in zip(inputs, matches, strict=True) for found in names or [path]]
+    return [Path(found) for path, names in zip(inputs, matches, strict=True) for found in names or [str(path)]]
 
 
 def _line(outcome: Outcome) -> str:

@@ -13,6 +13,7 @@ from petgan.sinogram import Correction, ScanInfo
 
 FORMAT_VERSION = 1
 _UNKNOWN = "n/a"
+_Parameters = list[tuple[str, str, float]]  # label, unit and value
 
 
 def write_sidecar(path: Path, infos: Sequence[ScanInfo], settings: Settings, own: dict[str, Any]) -> None:
@@ -56,14 +57,15 @@ def _times(infos: Sequence[ScanInfo]) -> dict[str, Any]:
 
 
 def _method(settings: Settings) -> dict[str, Any]:
-    osem = [("iterations", "none", settings.iterations), ("subsets", "none", settings.subsets)]
-    psf = [("psf_fwhm", "mm", settings.psf_fwhm_mm)]
-    name, parameters = {
+    osem: _Parameters = [("iterations", "none", settings.iterations), ("subsets", "none", settings.subsets)]
+    psf: _Parameters = [("psf_fwhm", "mm", settings.psf_fwhm_mm)]
+    methods: dict[Method, tuple[str, _Parameters]] = {
         Method.GAN: ("Modular GAN", [*psf, ("modules", "none", settings.modules), ("seed", "none", settings.seed)]),
         Method.FBP: (f"2D FBP, {settings.filter} filter", [("cutoff", "Nyquist", settings.cutoff)]),
         Method.OSEM: ("2D OSEM", osem),
-        Method.OSEM_PSF: ("2D OSEM-PSF", [*osem, *psf]),
-    }[settings.method]
+        Method.OSEM_PSF: ("2D OSEM-PSF", osem + psf),
+    }
+    name, parameters = methods[settings.method]
     labels, units, values = zip(*parameters, strict=True)
     return {
         "ReconMethodName": name,

@@ -42,8 +42,8 @@ def distinct_subjects(sources: Sequence[Path], names: Sequence[str], given: Sequ
 
 def folder_name(text: str) -> str:
     """One path component that every system accepts."""
-    name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", text).strip(". ")
-    name = name.encode(errors="replace")[:120].decode(errors="ignore")
+    short = text.encode(errors="replace")[:120].decode(errors="ignore")
+    name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", short).strip(". ")
     return f"_{name}" if not name or _RESERVED.fullmatch(name) else name
 
 

@@ -104,10 +104,8 @@ def solve(
     from petgan.recon import methods
 
     device, model = engine(options)
-    given = {f.name: getattr(options, f.name) for f in fields(Settings)}
-    settings = Settings(
-        **given | {"device": device, "psf_fwhm_mm": scan.psf_fwhm_mm * uses(options.method, "psf_fwhm_mm")}
-    )
+    asked = Settings(**{f.name: getattr(options, f.name) for f in fields(Settings)})
+    settings = replace(asked, device=device, psf_fwhm_mm=scan.psf_fwhm_mm * uses(options.method, "psf_fwhm_mm"))
     images, misfits, beds = FrameStore(spill), [], 0
     infos: list[ScanInfo] = []
     for number, frame in enumerate(scan.frames):

@@ -58,7 +58,9 @@ def update_record(out: Path, outcomes: Iterable[Outcome]) -> None:
     ours: dict[str, list[object]] = {}
     for o in outcomes:
         misfit, folder = (o.summary or {}).get("DataMisfit"), f"./{o.folder.relative_to(out).as_posix()}"
-        ours[folder] = [o.subject, o.method, o.status.value, misfit, folder, o.source.name, o.message, VERSION]
+        texts = (o.subject, o.method, o.source.name, o.message)  # a file's name need not be valid Unicode
+        subject, method, source, message = (text.encode(errors="replace").decode() for text in texts)
+        ours[folder] = [subject, method, o.status.value, misfit, folder, source, message, VERSION]
     earlier: dict[str, list[object]] = {
         row["folder"]: [row[column] for column in _COLUMNS]
         for row in read_record(out)
