@@ -17,6 +17,7 @@ import numpy as np
 from artefact_figures import Column, draw
 from harness import heading, row
 
+from petgan.analysis.tuning import tune
 from petgan.geometry import Grid, Pose
 from petgan.io.images import read_image
 from petgan.physics.blur import blur
@@ -36,19 +37,13 @@ from petgan.workflows.correct import correct
 SCANNER = find_scanner("horizon")
 PSF_MM = SCANNER.resolution_fwhm_mm
 GRID = Grid(128, 2.0)
-METHODS = {
-    "GAN": Settings(Method.GAN, PSF_MM),
-    "OSEM-PSF": Settings(Method.OSEM_PSF, PSF_MM, post_filter_mm=3),
-    "OSEM": Settings(Method.OSEM, post_filter_mm=4),
-    "FBP": Settings(Method.FBP, post_filter_mm=4),
-}
 MOTION, ATTENUATION = CorrectionOptions(motion=True), CorrectionOptions(attenuation=True)
 
 
 class Bench:
-    def __init__(self, labels, method, seed):
+    def __init__(self, labels, seed):
         self.label_map = read_image(labels) if labels else None
-        self.method, self.seed, self.rng = method, seed, np.random.default_rng(seed)
+        self.seed, self.rng = seed, np.random.default_rng(seed)
         self.head = cache(self._head)
 
     def _head(self, planes):
@@ -60,8 +55,12 @@ class Bench:
         protocol = Protocol(subject.geometry, PSF_MM, trues_per_plane * subject.geometry.planes, 0.3, 0.25, poses)
         return subject.scan(protocol, self.rng.spawn(1)[0])
 
-    def image(self, sinogram, method=None):
-        return reconstruct(sinogram, GRID, METHODS[method or self.method]).values
+    def image(self, sinogram, method="GAN", subject=None):
+        """A classical method gets the settings that bring it nearest to `subject`."""
+        settings = Settings(Method(method.lower()), PSF_MM)
+        if method == "GAN":
+            return reconstruct(sinogram, GRID, settings).values
+        return tune(sinogram, GRID, settings, subject.on_grid(GRID))[1]
 
     def error(self, sinogram, subject):
         truth = subject.on_grid(GRID)[3:-3]
@@ -194,14 +193,14 @@ def cold(bench, _):
     for trues in (1e5, 8e5):
         scan = bench.scan(ill, trues).corrected
         for method in ("GAN", "OSEM-PSF"):
-            image, truth = bench.image(scan, method), healthy.on_grid(GRID)
+            image, truth = bench.image(scan, method, ill), healthy.on_grid(GRID)
             row(f"{trues:.0e}", method, *(f"{(image * w).sum() / (truth * w).sum():.0%}" for w in weights.values()))
 
 
 def _column(bench, title, subject, sinogram, methods, corrected=None):
-    images = {method: bench.image(sinogram, method) for method in methods}
+    images = {method: bench.image(sinogram, method, subject) for method in methods}
     if corrected:
-        images["GAN, corrected"] = bench.image(corrected.frames[0], "GAN")
+        images["GAN, corrected"] = bench.image(corrected.frames[0])
     return Column(title, subject.on_grid(GRID), images)
 
 
@@ -245,11 +244,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("studies", nargs="+", choices=STUDIES)
     parser.add_argument("--labels", type=Path, help="a BrainWeb label map with every tissue")
-    parser.add_argument("--method", choices=METHODS, default="GAN")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("-o", "--out", type=Path, default=Path(), help="the folder for the figures")
     asked = parser.parse_args()
-    bench = Bench(asked.labels, asked.method, asked.seed)
+    bench = Bench(asked.labels, asked.seed)
     for name in asked.studies:
         print(f"\n## {name}\n\n{STUDIES[name].__doc__}")
         bench.rng = np.random.default_rng(asked.seed)

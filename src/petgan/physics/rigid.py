@@ -37,16 +37,20 @@ class Move:
         return cls((rx, ry, rz), (x, y, z))
 
 
+def inverse(matrix: Coordinates) -> Coordinates:
+    return np.asarray(np.linalg.inv(matrix), np.float64)
+
+
 def index_matrix(matrix: Coordinates, shape: tuple[int, ...], voxel_mm: tuple[float, float, float]) -> Coordinates:
     """The same move, on the indices of a centred array."""
     to_mm = np.diag([*voxel_mm, 1.0])
     to_mm[:3, 3] = -np.array(voxel_mm) * (np.array(shape) - 1) / 2
-    return np.linalg.solve(to_mm, matrix @ to_mm)
+    return inverse(to_mm) @ matrix @ to_mm
 
 
 def moved(volume: Array, voxel_mm: tuple[float, float, float], matrix: Coordinates, order: int = 1) -> Array:
     """A centred volume after the move. Its first and last planes go on past its ends."""
     from scipy import ndimage
 
-    source = index_matrix(np.linalg.inv(matrix), volume.shape, voxel_mm)
+    source = index_matrix(inverse(matrix), volume.shape, voxel_mm)
     return ndimage.affine_transform(volume, source, order=order, mode="nearest", output=np.float32)

@@ -15,14 +15,14 @@ from petgan.geometry import FWHM_PER_SIGMA, Array, Coordinates, Grid, SinogramGe
 from petgan.physics.blur import blur
 from petgan.physics.corrections import fill_gaps, reciprocal
 from petgan.physics.projector import project
-from petgan.physics.rigid import moved
+from petgan.physics.rigid import inverse, moved
 from petgan.physics.support import Lattice, Support, find_support
 from petgan.recon.attenuation import AttenuationMap
 from petgan.recon.linear import LinearImager
 from petgan.recon.motion_tracking import VOXEL_MM, Track, scanned, track
 from petgan.recon.motion_turn import with_change
 from petgan.recon.settings import Progress
-from petgan.sinogram import Correction, Sinogram
+from petgan.sinogram import Correction, ScanInfo, Sinogram
 
 _TRACKING_FWHM_MM = 6.0
 _ROOM_MM = 40.0
@@ -33,9 +33,12 @@ _SHARPEN = (-0.2, 1.4, -0.2)
 class Series:
     """Frames on one geometry, read on demand. Their sum is a mean over time unless they hold counts per frame."""
 
+    geometry: SinogramGeometry
+
     def __init__(self, frames: Sequence[Sinogram]) -> None:
         self.frames = frames
-        self.infos, sums = [], _Sum()
+        self.infos: list[ScanInfo] = []
+        sums = _Sum()
         for frame in frames:
             if self.infos and frame.geometry != self.geometry:
                 raise PetganError("its frames differ in geometry, so they cannot be combined.")
@@ -81,11 +84,11 @@ class _Sum:
     """A weighted sum of corrected frames that keeps the corrections apart, for the noise model."""
 
     def __init__(self) -> None:
-        self.trues = self.background = self.multiplier = np.float32(0)
+        self.trues = self.background = self.multiplier = np.zeros((1, 1, 1), np.float32)
         self.count, self.pending = 0, False
 
     def add(self, frame: Sinogram, weight: float) -> None:
-        factor = np.float32(weight) * (1 if frame.multiplier is None else frame.multiplier)
+        factor = np.float32(weight) * (np.ones((1, 1, 1), np.float32) if frame.multiplier is None else frame.multiplier)
         self.trues = self.trues + np.float32(weight) * frame.corrected
         self.background = self.background + factor * (0 if frame.background is None else frame.background)
         self.multiplier = self.multiplier + factor
@@ -95,9 +98,9 @@ class _Sum:
     def sinogram(self, scale: float, like: Sinogram) -> Sinogram:
         if not self.pending:
             return replace(like, values=np.asarray(self.trues * np.float32(scale)))
-        multiplier = np.broadcast_to(self.multiplier / self.count, like.geometry.shape)
-        inverse = reciprocal(multiplier)
-        values, background = (self.trues + self.background) * inverse, self.background * inverse
+        multiplier = np.broadcast_to(self.multiplier / np.float32(self.count), like.geometry.shape)
+        efficiency = reciprocal(multiplier)
+        values, background = (self.trues + self.background) * efficiency, self.background * efficiency
         return replace(like, values=values, background=background, multiplier=multiplier * np.float32(scale))
 
 
@@ -141,7 +144,7 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
             data, rescaled = data + change, rescaled + share * change
         image = imager.image(data)
         seen = share * scanned(shape, voxel_mm, pose)
-        aligned += seen * (moved(image, voxel_mm, np.linalg.inv(pose), order=3) if group else image)
+        aligned += seen * (moved(image, voxel_mm, inverse(pose), order=3) if group else image)
         cover += seen
         before += share * image
         progress((group + 1) / len(motion.poses))

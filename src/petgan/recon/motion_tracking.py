@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from petgan.geometry import Array, Coordinates, centres_mm
 from petgan.physics.blur import blur
-from petgan.physics.rigid import index_matrix, moved
+from petgan.physics.rigid import index_matrix, inverse, moved
 
 VOXEL_MM = 3.5  # of the images that are registered
 SAME_POSE_MM = 0.6  # RMS over the head; a smaller move blurs the image by under 2 %
@@ -76,7 +76,7 @@ def track(images: Sequence[Array], durations: Sequence[float], reference: int | 
     home = joined[int(np.argmax(np.array(held) > 0.95 * max(held))) if reference is None else reference]
     members.sort(key=lambda group: (group is not home, min(group)))
     home_pose = _mean_pose(fits, home)
-    back = np.linalg.inv(home_pose)
+    back = inverse(home_pose)
     return Track(
         [fit.matrix @ back if fit.reliable else None for fit in fits],
         [fit.error_mm if fit.reliable else np.nan for fit in fits],
@@ -103,11 +103,11 @@ def _refined_fits(images: Sequence[Array], fits: list[_Fit], weights: Coordinate
     """Each frame is left out of its own template, or its noise would hold it in place."""
 
     def aligned(n: int) -> Array:
-        back = np.linalg.inv(fits[n].matrix)
+        back = inverse(fits[n].matrix)
         seen = scanned(images[n].shape, _VOXEL, fits[n].matrix) * np.float32(weights[n])
         return np.stack([moved(images[n], _VOXEL, back) * seen / max(float(images[n].mean()), 1e-30), seen])
 
-    used = np.flatnonzero(weights)
+    used = np.flatnonzero(weights).tolist()
     if len(used) < 2:
         return fits
     total = np.zeros((2, *images[0].shape), np.float32)
@@ -151,7 +151,7 @@ class _Template:
         smooth = blur(image, _SEARCH_FWHM_MM, _VOXEL)
         chosen = ndimage.minimum_filter(valid, (3, 1, 1), mode="constant", cval=self.in_plane)
         chosen &= smooth > 0.15 * np.percentile(smooth, 99.5)
-        chosen &= np.indices(self.shape, sparse=True)[2] % stride == 0
+        chosen &= np.arange(self.shape[2]) % stride == 0
         at = np.nonzero(chosen)
         xyz = np.stack([centres_mm(count, VOXEL_MM)[index] for count, index in zip(self.shape, at, strict=True)], 1)
         self.points = np.column_stack([xyz, np.ones(len(xyz))])
@@ -174,21 +174,23 @@ class _Template:
                 return failed
             design = self.design[inside]
             sampled = ndimage.map_coordinates(image, index[:, inside], np.float64, order=1, mode="nearest")
-            inverse = np.linalg.pinv(design.T @ design, hermitian=True)
-            solution = inverse @ (design.T @ sampled)
+            covariance = np.linalg.pinv(design.T @ design, hermitian=True)
+            solution = covariance @ (design.T @ sampled)
             if not solution[count] > 0:
                 return failed
             step = np.zeros(6)
             step[self.free] = solution[:count] / solution[count]
             update = np.eye(4)
             update[:3, :3], update[:3, 3] = Rotation.from_rotvec(step[:3]).as_matrix(), step[3:]
-            matrix = matrix @ np.linalg.inv(update)
+            matrix = matrix @ inverse(update)
             if np.abs(step * (60, 60, 60, 1, 1, 1)).max() < 0.01:
                 break
         # Noise is correlated between neighbours, so the scores are summed over blocks before they are squared.
         scores = design * (sampled - design @ solution)[:, None] / solution[count]
-        sums = np.stack([np.bincount(self.blocks[inside], score) for score in scores.T], 1) @ inverse[:, :count]
-        return _Fit(matrix, self._rms_mm(sums), float(np.corrcoef(sampled, self.values[inside])[0, 1]))
+        sums = np.stack([np.bincount(self.blocks[inside], score) for score in scores.T], 1) @ covariance[:, :count]
+        return _Fit(
+            matrix, self._rms_mm(sums.astype(np.float64)), float(np.corrcoef(sampled, self.values[inside])[0, 1])
+        )
 
     def _rms_mm(self, steps: Coordinates) -> float:
         """The root of the summed squares of the displacements that these steps make, averaged over the head."""

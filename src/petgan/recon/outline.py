@@ -89,7 +89,7 @@ def _outward_profiles(emission: Array, geometry: SinogramGeometry) -> tuple[Arra
     index = np.interp(np.arange(-half, half + 1) * geometry.bin_mm, geometry.s_mm, np.arange(geometry.bins))
     starts = np.unique(np.arange(_DIRECTIONS // 2) * geometry.views // (_DIRECTIONS // 2))
     sizes = np.diff(starts, append=geometry.views)
-    pooled = np.add.reduceat(emission, starts, axis=1) / sizes[:, None].astype(np.float32)
+    pooled = (np.add.reduceat(emission, starts, axis=1) / sizes[:, None]).astype(np.float32)
     even = _straightened(pooled, np.broadcast_to(index, (*pooled.shape[:2], len(index))))
     angles = np.add.reduceat(geometry.angles_rad, starts) / sizes
     return np.concatenate([even, even[..., ::-1]], 1), np.concatenate([angles, angles + np.pi])

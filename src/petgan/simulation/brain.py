@@ -143,7 +143,8 @@ def _add_lesions(
 
 def scatter_balls(points_lps_mm: Coordinates, diameters_mm: Coordinates, option: str) -> tuple[Ball, ...]:
     """Each ball goes to the first of the points that leaves 6 mm between it and the others."""
-    balls, clearance_mm = [], np.full(len(points_lps_mm), np.inf)
+    balls: list[Ball] = []
+    clearance_mm = np.full(len(points_lps_mm), np.inf)
     for diameter in diameters_mm.tolist():
         free = clearance_mm > diameter / 2 + 6
         if not free.any():

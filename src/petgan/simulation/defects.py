@@ -50,7 +50,7 @@ def cut_wedge(image: Image, opening_deg: float, half_length_mm: float, rng: np.r
     """Empty a sector that opens from the middle of the activity, in a random direction."""
     apex_x, apex_y, _ = _active_points(image, 10, half_length_mm).mean(0).round(2).tolist()
     wedge = Wedge((apex_x, apex_y), round(rng.uniform(0, 360), 1), opening_deg)
-    indices = [index.astype(np.float32) for index in np.indices(image.values.shape, sparse=True)[::-1]]
+    indices = np.ix_(*(np.arange(count, dtype=np.float32) for count in image.values.shape))[::-1]
     depths = []
     for side in (-1, 1):
         angle = np.radians(wedge.direction_deg + side * (opening_deg / 2 - 90))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from petgan.errors import PetganError
+from petgan.geometry import Array
 from petgan.image import Image, to_patient
 from petgan.recon.methods import choose_grid
 from petgan.simulation import degrade
@@ -17,8 +19,8 @@ from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
 from petgan.simulation.defects import cut_cavities, cut_wedge
 from petgan.simulation.settings import ArtefactOptions
-from petgan.simulation.subjects import Subject, from_images, nema
-from petgan.sinogram import Correction, Sinogram
+from petgan.simulation.subjects import from_images, nema
+from petgan.sinogram import Correction, ScanInfo, Sinogram
 from petgan.workflows.artefact_cases import Case, Outcome, as_frame, in_counts
 from petgan.workflows.simulate_sources import Placed, built_in, place_image, set_up_for
 
@@ -45,52 +47,52 @@ class ImageSource:
         return Placed(activity, mu if self.options.attenuate else replace(mu, values=0 * mu.values), setup)
 
     def make(self, case: Case) -> Outcome:
-        options, placed, geometry = self.options, self.placed, self.placed.setup.geometry
-        _, noise_rng, cavity_rng, wedge_rng = np.random.default_rng(options.seed).spawn(4)
+        placed, attenuate, geometry = self.placed, self.options.attenuate, self.placed.setup.geometry
+        _, noise_rng, cavity_rng, wedge_rng = np.random.default_rng(self.options.seed).spawn(4)
         activity, facts = self._with_defects(case, cavity_rng, wedge_rng)
-        frames, first, mean = [], None, None
         subjects = from_images(activity, placed.mu_per_mm, geometry, case.moves)
-        for subject, share in zip(subjects, case.shares, strict=True):
-            first, mean = first or subject, share * subject.activity + (0 if mean is None else mean)
-            frames.append(self._expected(subject))
-        assert first is not None and mean is not None
-        info = placed.setup.describe(frames[0].info, placed.centre_lps_mm)
-        if options.attenuate:
+        unmoved = next(subjects)
+        expected, mean = [], np.zeros_like(unmoved.activity)
+        for subject, share in zip(chain([unmoved], subjects), case.shares, strict=True):
+            scan = subject.scan(Protocol(geometry, placed.setup.psf_fwhm_mm), noise_rng, attenuate)
+            expected.append(scan.expected_trues)
+            mean += share * subject.activity
+        info = placed.setup.describe(scan.sinogram.info, placed.centre_lps_mm)
+        if attenuate:
             info = replace(info, corrections=info.corrections - {Correction.ATTENUATION})
-        shares = case.shares if options.as_frames else (1.0,)
-        values = [frame.values for frame in frames]
-        if not options.as_frames:
-            values = [sum(np.float32(share) * part for share, part in zip(case.shares, values, strict=True))]
-        total = sum(share * float(part.sum(dtype=np.float64)) for share, part in zip(shares, values, strict=True))
-        if not total > 0:
-            raise PetganError("No activity is left in the scanner's field. Give smaller moves or more --planes.")
-        written = []
-        for number, (share, part) in enumerate(zip(shares, values, strict=True)):
-            frame_info = as_frame(info, shares, number) if options.as_frames else info
-            if case.counts is None:
-                written.append(Sinogram(part, geometry, frame_info))
-            else:
-                scale = share * case.counts / total
-                written.append(in_counts(degrade.poisson(part, scale, noise_rng), 1 / scale, frames[0], frame_info))
+        frames = self._frames(case, expected, info, noise_rng)
         if case.counts:
-            facts |= {"noise": "poisson", "counts_written": round(sum(f.values.sum(dtype=np.float64) for f in written))}
-        grid = choose_grid(written[:1])
+            facts |= {"noise": "poisson", "counts_written": round(sum(f.values.sum(dtype=np.float64) for f in frames))}
+        grid = choose_grid(frames[:1])
         truth, moved = (
-            to_patient(first.on_grid(grid, volume), grid.pixel_mm, geometry.plane_mm, info)
-            for volume in (first.activity, mean)
+            to_patient(unmoved.on_grid(grid, volume), grid.pixel_mm, geometry.plane_mm, info)
+            for volume in (unmoved.activity, mean)
         )
-        return Outcome(written, facts, truth, moved if len(case.moves) > 1 else None)
+        return Outcome(frames, facts, truth, moved if len(case.moves) > 1 else None)
 
-    def _expected(self, subject: Subject) -> Sinogram:
-        """The noise-free scan, with its attenuation left in."""
-        protocol = Protocol(subject.geometry, self.placed.setup.psf_fwhm_mm)
-        scan = subject.scan(protocol, np.random.default_rng(0), self.options.attenuate)
-        return Sinogram(scan.expected_trues, subject.geometry, scan.sinogram.info)
+    def _frames(self, case: Case, expected: list[Array], info: ScanInfo, rng: np.random.Generator) -> list[Sinogram]:
+        """A frame for each pose's noise-free scan, or one for their weighted sum, with any noise."""
+        geometry, shares = self.placed.setup.geometry, case.shares
+        mixed = np.tensordot(np.array(shares, np.float32), expected, 1)
+        if not (total := float(mixed.sum(dtype=np.float64))) > 0:
+            raise PetganError("No activity is left in the scanner's field. Give smaller moves or more --planes.")
+        if self.options.as_frames:
+            frames = [Sinogram(lines, geometry, as_frame(info, shares, n)) for n, lines in enumerate(expected)]
+        else:
+            frames, shares = [Sinogram(mixed, geometry, info)], (1.0,)
+        if case.counts is None:
+            return frames
+        scales = [share * case.counts / total for share in shares]
+        return [
+            in_counts(degrade.poisson(frame.values, scale, rng), 1 / scale, frame, frame.info)
+            for frame, scale in zip(frames, scales, strict=True)
+        ]
 
     def _with_defects(
         self, case: Case, cavity_rng: np.random.Generator, wedge_rng: np.random.Generator
     ) -> tuple[Image, dict[str, Any]]:
-        activity, geometry, facts = self.placed.activity, self.placed.setup.geometry, {}
+        activity, geometry = self.placed.activity, self.placed.setup.geometry
+        facts: dict[str, Any] = {}
         half_length_mm, centre = geometry.planes * geometry.plane_mm / 2, np.array(self.placed.centre_lps_mm)
         if case.wedge_deg:
             activity, wedge = cut_wedge(activity, case.wedge_deg, half_length_mm, wedge_rng)

@@ -210,4 +210,6 @@ def _write_extras(
         write_nifti(folder / _MU_MAP, to_patient(per_cm, grid.pixel_mm, like.geometry.plane_mm, info))
     if options.raw:
         norm = np.full_like(scan.prompts, 1 / scan.sensitivity)
-        write_raw(folder, like, prompts=scan.prompts, background=scan.background, norm=norm, acf=1 / scan.survival)
+        write_raw(
+            folder, like, prompts=scan.prompts, background=scan.background, norm=norm, acf=np.reciprocal(scan.survival)
+        )
