@@ -32,6 +32,8 @@ def _default_mix() -> dict[str, float]:
 class CompactDataConfig:
     seed: int = 0
     mix: dict[str, float] = field(default_factory=_default_mix)  # the share of each generator
+    later_mix: dict[str, float] | None = None  # takes its place from example number `later_from`
+    later_from: int = 0
     batch_voxels: int = 150_000
     first_examples: int = 60  # in use at the first step
     steps_per_example: float = 16  # how often another joins them
@@ -43,13 +45,9 @@ class CompactDataConfig:
     extra_share: float = 0.3
 
     def __post_init__(self) -> None:
-        if (
-            not self.mix
-            or self.mix.keys() - GENERATORS.keys()
-            or min(self.mix.values()) < 0
-            or not any(self.mix.values())
-        ):
-            raise PetganError(f"data.mix must give positive shares to some of: {', '.join(GENERATORS)}.")
+        for name, mix in (("mix", self.mix), ("later_mix", self.later_mix)):
+            if mix is not None and (mix.keys() - GENERATORS.keys() or not any(mix.values()) or min(mix.values()) < 0):
+                raise PetganError(f"data.{name} must give positive shares to some of: {', '.join(GENERATORS)}.")
         if (
             min(self.batch_voxels, self.first_examples, self.steps_per_example, self.window, self.validation_examples)
             <= 0
@@ -64,7 +62,8 @@ class CompactData:
         self._config = config
         identity = (CACHE_VERSION, config.seed, sorted(config.mix.items()), config.geometry, config.psf_fwhm_mm)
         extra = None if config.extra is None else config.extra_share
-        self._folder = cache_folder / hashlib.sha256(repr((identity, extra)).encode()).hexdigest()[:12]
+        self._folder = cache_folder / _digest((identity, extra))
+        self._later_folder = cache_folder / _digest((identity, extra, config.later_mix))
 
     def batch(self, step: int, rank: int = 0) -> Batch:
         config = self._config
@@ -95,11 +94,14 @@ class CompactData:
         return setup if config.psf_fwhm_mm is None else replace(setup, psf_fwhm_mm=config.psf_fwhm_mm), rng
 
     def _load(self, part: int, number: int) -> np.void:
-        return cached(self._folder / f"{part}-{number:06}.npy", lambda: self._simulate(part, number))[0]
+        config, folder, mix = self._config, self._folder, self._config.mix
+        if config.later_mix and part == _TRAINING and number >= config.later_from:
+            folder, mix = self._later_folder, config.later_mix
+        return cached(folder / f"{part}-{number:06}.npy", lambda: self._simulate(part, number, mix))[0]
 
-    def _simulate(self, part: int, number: int) -> np.ndarray:
+    def _simulate(self, part: int, number: int, mix: dict[str, float]) -> np.ndarray:
         config, (setup, rng) = self._config, self._setup(part, number)
-        source = GENERATORS[choose(config.mix, rng)]
+        source = GENERATORS[choose(mix, rng)]
         if config.extra is not None and rng.random() < config.extra_share:
             source = config.extra
         with torch.autocast("cpu", enabled=False):
@@ -110,6 +112,10 @@ class CompactData:
             ("difficulty", "f4"),
         ]
         return np.array([(np.minimum(example.volumes, 6e4), example.conditions, example.difficulty)], layout)
+
+
+def _digest(identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
 def _patch(volumes: Array, planes: int, side: int, rng: Generator) -> Array:

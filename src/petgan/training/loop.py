@@ -80,6 +80,9 @@ class Trainer:
             source = batch.inputs[:, :1] if module == 1 else coarse.detach()
             terms |= self._plane_losses(*self._planes(batch, source, output), stage.losses, discriminator, vgg)
         total = torch.stack([weight * terms[name] for name, weight in vars(stage.losses).items() if weight]).sum()
+        if stage.overshoot_share:
+            terms["overshoot"] = losses.overshoot_loss(output, batch.target, batch.weight)
+            total = total + stage.overshoot_share * stage.losses.pixel * terms["overshoot"]
         if stage.coarse_share and stage.train == "both" and module == 2:
             terms["coarse"] = losses.pixel_loss(coarse, batch.target, batch.weight, self.recipe.pixel_norm)
             total = total + stage.coarse_share * stage.losses.pixel * terms["coarse"]

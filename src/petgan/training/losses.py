@@ -16,6 +16,16 @@ def pixel_loss(output: Tensor, target: Tensor, weight: Tensor, norm: int = 2) ->
     return (weight * (error.square() if norm == 2 else error.abs())).mean()
 
 
+def overshoot_loss(output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    """The pixel loss on what rises 4 % or more above every true value within a voxel: ringing and false spots."""
+    ceiling = target
+    for axis in (2, 3, 4):
+        size, below, ceiling = target.shape[axis] - 1, ceiling, ceiling.clone()
+        for first in (0, 1):
+            ceiling.narrow(axis, first, size).clamp_min_(below.narrow(axis, 1 - first, size))
+    return (weight * (output - 1.04 * ceiling).relu().square()).mean()
+
+
 def adversarial_loss(fake_logits: Tensor) -> Tensor:
     """-log D(fake), the form whose gradient does not vanish when the discriminator is ahead."""
     return softplus(-fake_logits).mean()

@@ -130,8 +130,25 @@ def sources(axes: Axes, rng: Generator) -> Phantom:
     return Phantom(activity.numpy(), (body * float(faint > 0)).numpy())
 
 
+def points(axes: Axes, rng: Generator) -> Phantom:
+    """A few sources in air, down to a single voxel, as in a measurement of resolution."""
+    body = _body(axes, rng)
+    activity, voxel_mm = torch.zeros(body.shape), max(_voxel_mm(axes))
+    for _ in range(int(log_uniform(rng, 1, 7))):
+        radii_mm = np.full(3, voxel_mm * log_uniform(rng, 0.6, 2.5))
+        box, distance = _solid(axes, _point_in(body, axes, rng), radii_mm, None)
+        activity[box].masked_fill_(distance < 1, rng.uniform(0.5, 2) * (voxel_mm / radii_mm[0]) ** 2)
+    return Phantom(activity.numpy(), np.zeros(body.shape, np.float32))
+
+
+def edges(axes: Axes, rng: Generator) -> Phantom:
+    """Inserts again. The compact preset scans these with so many counts that ringing would show."""
+    phantom = inserts(axes, rng)
+    return Phantom(_sometimes_blurred(torch.from_numpy(phantom.activity), axes, rng, 0.14), phantom.density)
+
+
 GENERATORS: dict[str, Callable[[Axes, Generator], Phantom]] = {
-    generator.__name__: generator for generator in (brain, inserts, shapes, fractal, sheets, sources)
+    generator.__name__: generator for generator in (brain, inserts, shapes, fractal, sheets, sources, points, edges)
 }
 
 

@@ -45,10 +45,12 @@ class Stage:
     losses: LossWeights = PAPER_LOSSES  # on the last module that is trained
     train: Literal["both", "module1", "module2"] = "both"
     coarse_share: float = 0.0  # of the pixel loss, on Module 1's image, when both are trained
+    overshoot_share: float = 0.0  # of the pixel loss, added for ringing and false spots; compact only
     discriminator_learning_rate: float = 2e-4
 
     def __post_init__(self) -> None:
         require(self, 1, math.inf, "steps")
+        require(self, 0, 100, "overshoot_share")
         require(self, 0, 1, "learning_rate", "coarse_share", "discriminator_learning_rate")
 
 
@@ -90,6 +92,8 @@ class Recipe:
         require(self, 1, math.inf, "planes_per_step", "log_every", "checkpoint_every")
         require(self, 1, 512, "discriminator_width")
         require(self, 1, 5, "vgg_depth")
+        if self.preset != "compact" and any(stage.overshoot_share for stage in self.stage):
+            raise ValueError("overshoot_share is for the compact preset only")
         if self.optimiser == "muon" and self.preset != "compact":
             raise ValueError('optimiser = "muon" is for the compact preset only')
 

@@ -20,7 +20,7 @@ from petgan.recon.methods import lattice_for
 from petgan.simulation.acquisition import WATER_PER_MM, Acquisition, Protocol, acquire
 from petgan.simulation.fields import Axes
 from petgan.sinogram import Sinogram
-from petgan.training.phantoms import Phantom, brain, inserts, log_uniform
+from petgan.training.phantoms import Phantom, brain, edges, inserts, log_uniform
 
 PhantomSource = Callable[[Axes, Generator], Phantom]
 
@@ -74,13 +74,12 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
     axes += [centres_mm(count * fine, pixel_mm / fine) for count in (rows, columns)]
     phantom = source(axes, rng)
     # Users state the resolution only roughly. Sharp edges then ring, unless the generator has learnt to expect it.
-    misstated = rng.random() < (0.6 if source is inserts else 0.2)
+    misstated = rng.random() < (0.6 if source in (inserts, edges) else 0.2)
     error_mm = rng.choice((-1.3, 1.3)) * math.sqrt(rng.random()) if misstated else rng.normal(0, 0.15)
     true_psf_mm = max(setup.psf_fwhm_mm + error_mm, 0)
     attenuated = rng.random() < (0.85 if setup.psf_fwhm_mm else 0.4)
-    protocol = Protocol(
-        geometry, true_psf_mm, _trues_per_plane(rng, geometry.planes), log_uniform(rng, 0.08, 1.2) * attenuated
-    )
+    trues = _trues(rng, geometry.planes, plenty=source is edges)
+    protocol = Protocol(geometry, true_psf_mm, trues, log_uniform(rng, 0.08, 1.2) * attenuated)
     activity = phantom.activity if phantom.activity.any() else phantom.activity + 1
     scan = acquire(activity, pixel_mm / fine, protocol, rng, WATER_PER_MM * phantom.density if attenuated else None)
     sinogram = _as_delivered(scan, rng)
@@ -111,8 +110,11 @@ def _difficulty(volumes: Array) -> float:
     return min(float(np.mean(weight * (image - truth) ** 2)) for image in candidates)
 
 
-def _trues_per_plane(rng: Generator, planes: int) -> float | None:
+def _trues(rng: Generator, planes: int, plenty: bool) -> float | None:
+    """Of the whole stack. None means no noise."""
     draw = rng.random()
+    if plenty:
+        return None if draw < 0.4 else planes * log_uniform(rng, 1e6, 1e8)
     if draw < 0.04:
         return None
     return planes * log_uniform(rng, *((1e3, 3e4) if draw < 0.11 else (2e6, 1e8) if draw < 0.2 else (3e4, 2e6)))

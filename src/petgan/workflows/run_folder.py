@@ -26,7 +26,7 @@ CLOCKS = ("cpu_s", "data_cpu_s", "wall_s")
 _SAMPLES, _CURVES = "samples.png", "curves.png"
 _CHECKPOINT_FORMAT = "petgan checkpoint", 1
 _PANELS = {
-    "Training losses, unweighted": (*LOSSES, "coarse", "discriminator"),
+    "Training losses, unweighted": (*LOSSES, "coarse", "overshoot", "discriminator"),
     "Validation error": ("validation_coarse", "validation_pixel"),
     "Validation SSIM": ("validation_ssim",),
 }
