@@ -26,7 +26,7 @@ Report = Callable[[Outcome], None]
 
 
 def reconstruct_cohort(
-    sources: Iterable[str | os.PathLike[str]],
+    sources: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     out: str | os.PathLike[str],
     options: ReconstructOptions | None = None,
     *,
@@ -42,7 +42,8 @@ def reconstruct_cohort(
     `report` is called with each outcome as it is settled.
     """
     folder = Path(out)
-    jobs = plan([Path(source) for source in sources], folder, options or ReconstructOptions(), methods)
+    paths = [Path(sources)] if isinstance(sources, str | os.PathLike) else [Path(source) for source in sources]
+    jobs = plan(paths, folder, options or ReconstructOptions(), [methods] if isinstance(methods, str) else methods)
     outcomes = {task.folder: outcome_of(job, task, Status.PENDING) for job in jobs for task in job.tasks}
     cohort = folder not in outcomes
     check_folder(folder, overwrite or (folder / RECORD).is_file())
