@@ -7,8 +7,9 @@ from analytic import disc, stack
 from petgan.errors import PetganError
 from petgan.geometry import Grid, SinogramGeometry
 from petgan.image import PATIENT_POSITIONS, to_patient
-from petgan.recon import methods
+from petgan.recon import gan, methods
 from petgan.recon.methods import choose_grid, reconstruct
+from petgan.recon.pieces import overlapping
 from petgan.recon.settings import Filter, Method, Settings
 from petgan.sinogram import ScanInfo, Sinogram
 
@@ -107,6 +108,23 @@ def test_slabs_leave_no_seams(method, monkeypatch):
     whole = reconstruct(scan, GRID, settings).values
     monkeypatch.setattr(methods, "_SLAB_VOXELS", 1)
     assert np.abs(reconstruct(scan, GRID, settings).values - whole)[:, QUIET].mean((1,)).max() < 0.02
+
+
+def test_strips_leave_no_seams(monkeypatch):
+    scan, grid, settings = noisy(3), Grid(160, 1.2), Settings(psf_fwhm_mm=4)
+    whole = reconstruct(scan, grid, settings).values
+    monkeypatch.setattr(gan, "_STRIP_VOXELS", 1)
+    assert 0 < np.abs(reconstruct(scan, grid, settings).values - whole).mean((0, 2)).max() < 0.003
+
+
+def test_pieces_keep_every_index_once_with_its_overlap():
+    for length, most, overlap in np.random.default_rng(0).integers((1, 1, 0), (300, 80, 12), (300, 3)).tolist():
+        pieces = [(range(length)[covered], kept) for covered, kept in overlapping(length, most, overlap)]
+        assert [index for covered, kept in pieces for index in covered[kept]] == list(range(length))
+        for covered, kept in pieces:
+            assert len(covered) <= max(most, 4 * overlap, 4)
+            assert covered.start == 0 or kept.start == overlap
+            assert covered.stop == length or len(covered) - kept.stop == overlap
 
 
 def test_absurdly_small_pixels_are_refused():

@@ -14,6 +14,7 @@ from petgan.physics.projector import System
 from petgan.sinogram import Sinogram
 
 _WINDOW_COUNTS = 400  # weights made from fewer counts follow the noise, and bias the image low
+_MODEL_ERROR = 0.03  # of the signal: what sampling and an inexact resolution leave unexplained
 _TINY = 1e-12
 
 
@@ -68,9 +69,10 @@ def measure(sinogram: Sinogram, system: System) -> Measurement:
 
 
 def misfit(measurement: Measurement, projection: Tensor) -> float:
-    """RMS of data minus projection, over the RMS noise."""
+    """RMS of data minus projection, over the RMS noise. Data without noise count as good to `_MODEL_ERROR`."""
     residual = (measurement.data - projection).mul_(measurement.live).square_().sum()
-    return math.sqrt(residual / (measurement.variance * measurement.live).sum().clamp_min(_TINY))
+    noise, signal = ((power * measurement.live).sum() for power in (measurement.variance, measurement.mean.square()))
+    return math.sqrt(residual / torch.maximum(noise, _MODEL_ERROR**2 * signal).clamp_min(_TINY))
 
 
 def _ripple(data: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from petgan.physics.blur import separable, smoothing_matrices
 from petgan.physics.noise import Measurement
 from petgan.physics.projector import Resolution, System
 from petgan.recon.em import OrderedSubsets
+from petgan.recon.pieces import overlapping
 from petgan.recon.settings import Progress
 
 # The weights are trained on these inputs: changing any of them means training again.
@@ -23,6 +24,11 @@ SNAPSHOT_ITERATIONS = (1, 3, 8)
 RELAXATION = 1.5
 LEVEL_FWHM_MM = 50.0
 FEWEST_PLANES = 8
+
+# Beyond these, one part of a volume has almost no effect on another.
+OVERLAP_PLANES = 8
+_OVERLAP_CELLS = 3
+_STRIP_VOXELS = 2_500_000  # the generator needs about 200 bytes for each
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +54,7 @@ def gather_evidence(
             progress(iteration / SNAPSHOT_ITERATIONS[-1])
     del solver
     images.append(_noise_image(measurement, system))
-    channels = [whole_cells(system.boxed(image)) for image in images]
+    channels = [whole_cells(system.boxed(images.pop(0))) for _ in range(len(images))]
     channels.append(_local_level(channels[0], (geometry.plane_mm, pixel_mm, pixel_mm)))
     conditions = [
         psf_fwhm_mm / pixel_mm / 2,
@@ -74,11 +80,14 @@ def whole_cells(box: Tensor) -> Tensor:
 def generate(
     evidence: Evidence, generator: CompactGenerator, system: System, planes: int, modules: int, seed: int
 ) -> Tensor:
-    """The learned image, of shape (pixels, planes)."""
-    latent = fixed_latent(generator.config.latent, seed)
-    outputs = generator(evidence.inputs[None], evidence.conditions[None], latent.to(system.device))
+    """The learned image, of shape (pixels, planes). A wide field goes through the generator in strips of rows."""
+    latent = fixed_latent(generator.config.latent, seed).to(system.device)
+    cells, strips = evidence.inputs.unflatten(2, (-1, CELL[1])), []
+    for covered, kept in overlapping(cells.shape[2], _STRIP_VOXELS // cells[0, :, 0].numel(), _OVERLAP_CELLS):
+        image = generator(cells[None, :, :, covered].flatten(3, 4), evidence.conditions[None], latent)[modules - 1]
+        strips.append(image[0, 0].unflatten(1, (-1, CELL[1]))[:, kept].flatten(1, 2))
     rows, columns = system.lattice.mask.shape
-    return system.unboxed(outputs[modules - 1][0, 0, :planes, :rows, :columns]).clamp_min_(0)
+    return system.unboxed(torch.cat(strips, 1)[:planes, :rows, :columns]).clamp_min_(0)
 
 
 def _noise_image(measurement: Measurement, system: System) -> Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -24,6 +23,7 @@ from petgan.physics.support import Lattice, Support, find_support, whole_field
 from petgan.recon import gan
 from petgan.recon.em import OrderedSubsets, balance
 from petgan.recon.fbp import filtered_back_projection
+from petgan.recon.pieces import overlapping
 from petgan.recon.settings import Method, Progress, Reconstruction, Settings
 from petgan.sinogram import Sinogram
 
@@ -89,7 +89,7 @@ def reconstruct(
             report((number + fraction) / len(slabs))
 
         image = _solve(slab, measurement, system, settings, model, advance)
-        projection = Resolution(system, len(solved), settings.psf_fwhm_mm).forward(system.forward(image))
+        projection = Resolution(system, slab.geometry.planes, settings.psf_fwhm_mm).forward(system.forward(image))
         if settings.method in (Method.OSEM, Method.OSEM_PSF):
             factors = balance(measurement, projection)
             image, projection = image.mul_(factors), projection.mul_(factors)
@@ -132,19 +132,11 @@ def _solve(
     return gan.generate(evidence, model.generator, system, planes, settings.modules, settings.seed)
 
 
-def _slabs(planes: int, system: System, settings: Settings) -> list[tuple[range, slice]]:
-    """The planes that each slab solves for, and which of them it keeps. Slabs bound the memory."""
-    overlap = math.ceil(2 * settings.psf_fwhm_mm / system.lattice.geometry.plane_mm) + 8 * (
-        settings.method == Method.GAN
-    )
+def _slabs(planes: int, system: System, settings: Settings) -> list[tuple[slice, slice]]:
+    overlap = math.ceil(2 * settings.psf_fwhm_mm / system.lattice.geometry.plane_mm)
+    overlap += gan.OVERLAP_PLANES if settings.method == Method.GAN else 0
     voxels_per_plane = system.lattice.mask.size * max(system.count / gan.SUBSETS, 1)
-    most = max(min(int(_SLAB_VOXELS / voxels_per_plane), 192), 4 * overlap, 4)
-    count = 1 if planes <= most else math.ceil(planes / (most - 2 * overlap))
-    slabs = []
-    for first, stop in pairwise(np.linspace(0, planes, count + 1).round().astype(int).tolist()):
-        solved = range(max(first - overlap, 0), min(stop + overlap, planes))
-        slabs.append((solved, slice(first - solved.start, stop - solved.start)))
-    return slabs
+    return overlapping(planes, min(int(_SLAB_VOXELS / voxels_per_plane), 192), overlap)
 
 
 def _support(sinogram: Sinogram) -> Support | None:
