@@ -13,6 +13,8 @@ from ball_scan import BALL_LPS_MM, SMALL, ball_and_level, petgan, write_scan
 from siemens_scan import BODY, STACK, write_sinogram
 
 import petgan as api
+from petgan.networks.presets import build_generator, network_config
+from petgan.networks.weights import save_weights
 from petgan.workflows import demo, result
 
 FILES = ["dicom", "image.json", "image.nii.gz", "preview.png"]
@@ -194,9 +196,16 @@ def test_help_imports_nothing_heavy():
     assert {"typer", "numpy", "torch"} & imported_by("--help") == {"typer"}
 
 
-def test_the_process_imports_only_what_it_needs_and_gives_the_same_image(scan, tmp_path):
-    modules = imported_by("reconstruct", scan, "-o", tmp_path / "out", *SMALL)
+@pytest.mark.parametrize("preset", ["compact", "paper"])
+def test_the_process_imports_only_what_it_needs_and_gives_the_same_image(scan, tmp_path, preset):
+    weights = preset
+    if preset == "paper":
+        weights = tmp_path / "paper.safetensors"
+        torch.manual_seed(0)
+        save_weights(weights, build_generator(network_config(preset, dict(width=4, unets=1, adain_blocks=1))))
+    modules = imported_by("reconstruct", scan, "-o", tmp_path / "out", *SMALL, "--weights", weights)
     heavy = {"torch", "matplotlib", "scipy.ndimage", "scipy.sparse", "SimpleITK", "torch._dynamo", "sympy", "requests"}
-    assert heavy & modules == {"torch"}
-    image = api.reconstruct(scan, api.ReconstructOptions(matrix=48, pixel_mm=4)).image
+    if preset == "compact":
+        assert heavy & modules == {"torch"}
+    image = api.reconstruct(scan, api.ReconstructOptions(matrix=48, pixel_mm=4, weights=weights)).image
     np.testing.assert_allclose(api.read_image(tmp_path / "out").values, image.values, atol=1e-4)
