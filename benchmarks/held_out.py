@@ -7,7 +7,8 @@ from scipy.ndimage import gaussian_laplace
 from skimage.metrics import structural_similarity
 
 from petgan.geometry import Grid, SinogramGeometry
-from petgan.simulation.acquisition import WATER_PER_MM, Protocol
+from petgan.physics.tissues import WATER_PER_MM
+from petgan.simulation.acquisition import Protocol
 from petgan.simulation.subjects import Subject, fine_axes
 from petgan.sinogram import Sinogram
 from petgan.training.phantoms import GENERATORS

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv3d, conv_transpose3d
 
-CHANNELS = 5
+CHANNELS, NOISE_CHANNEL = 5, 3
 CONDITIONS = 9
 CELL = (2, 8, 8)  # sizes must be multiples of this
 _EMBEDDING = 32

@@ -13,7 +13,6 @@ from petgan.physics.blur import blur, separable, smoothing_matrices
 from petgan.physics.projector import project
 from petgan.sinogram import Correction, ScanInfo, Sinogram
 
-WATER_PER_MM = 0.0096  # at 511 keV
 _SCATTER_SIGMA_MM = 50.0
 
 

@@ -43,15 +43,20 @@ def _atlas() -> tuple[Tensor, Tensor]:
     folder = files("petgan") / "data" / "atlas"
     images: list[Any] = [nib.load(str(folder / f"icbm152_{name}.nii.gz")) for name in ("grey", "white")]
     maps = [image.dataobj.get_unscaled() for image in images]
-    tissue = np.pad(np.stack([m.T for m in maps]), [(0, 0)] + [(_PADDING, _PADDING)] * 3).astype(np.float32) / 255
+    tissue = np.zeros((2, *(n + 2 * _PADDING for n in maps[0].shape[::-1])), np.float32)
+    for padded, values in zip(tissue, maps, strict=True):
+        np.divide(values.T, np.float32(255), out=padded[(slice(_PADDING, -_PADDING),) * 3])
     brain = ndimage.gaussian_filter(tissue[:, ::2, ::2, ::2].sum(0), 1.5) > 0.3
     brain = ndimage.binary_fill_holes(ndimage.maximum_filter(brain, 5))
     brain = ndimage.minimum_filter(brain, 5)
     # Averaging leaves a false grey lining on the ventricles, between white matter and fluid.
-    deep = ndimage.minimum_filter(brain, 15).repeat(2, 0).repeat(2, 1).repeat(2, 2)[tuple(map(slice, tissue.shape[1:]))]
-    lining = tissue[0] * deep * np.clip((0.45 - ndimage.uniform_filter(tissue[0], 5)) / 0.12, 0, 1)
-    tissue[0] -= lining
-    tissue[1] += 0.6 * lining
+    deep = ndimage.minimum_filter(brain, 15)
+    box = [slice(side.start - 1, side.stop + 1) for side in ndimage.find_objects(deep.astype(np.uint8))[0]]
+    grey, white = tissue[:, *(slice(2 * side.start, 2 * side.stop) for side in box)]
+    deep = deep[*box].repeat(2, 0).repeat(2, 1).repeat(2, 2)
+    lining = grey * deep * np.clip((0.45 - ndimage.uniform_filter(grey, 5)) / 0.12, 0, 1)
+    grey -= lining
+    white += 0.6 * lining
     outside_mm = ndimage.gaussian_filter(
         2 * ndimage.distance_transform_edt(~brain) - 2 * ndimage.distance_transform_edt(brain), 1
     )
@@ -88,7 +93,10 @@ def head(
     freedom = (0.3 - outside_mm / 4).clamp_(0.3, 1)  # the skull keeps the brain's surface smooth
     for k in range(3):
         positions[..., k].addcmul_(random_field(axes, 6, rng), freedom, value=float(2.8 * warp / extent[k]))
-    grey, white = grid_sample(tissue[None], positions[None], align_corners=True)[0]
+    # grid_sample shares out only the batch among threads, so each slice is one item.
+    sampled = grid_sample(tissue.expand(len(z), *tissue.shape), positions[:, None], align_corners=True)
+    grey, white = sampled[:, :, 0].unbind(1)
+    del positions, freedom
     return _labels(axes, rng, grey, white, outside_mm, face_mm)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from petgan.errors import PetganError
-from petgan.networks.compact import CompactGenerator, fixed_latent
+from petgan.networks.compact import NOISE_CHANNEL, CompactGenerator, fixed_latent
 from petgan.networks.discriminator import PatchDiscriminator
 from petgan.networks.paper import PaperGenerator
 from petgan.networks.presets import Generator, build_generator
@@ -81,7 +81,8 @@ class Trainer:
             terms |= self._plane_losses(*self._planes(batch, source, output), stage.losses, discriminator, vgg)
         total = torch.stack([weight * terms[name] for name, weight in vars(stage.losses).items() if weight]).sum()
         if stage.overshoot_share:
-            terms["overshoot"] = losses.overshoot_loss(output, batch.target, batch.weight)
+            noise = stage.overshoot_fade * batch.inputs[:, NOISE_CHANNEL, None]
+            terms["overshoot"] = losses.overshoot_loss(output, batch.target, batch.weight, noise)
             total = total + stage.overshoot_share * stage.losses.pixel * terms["overshoot"]
         if stage.coarse_share and stage.train == "both" and module == 2:
             terms["coarse"] = losses.pixel_loss(coarse, batch.target, batch.weight, self.recipe.pixel_norm)

@@ -16,13 +16,17 @@ def pixel_loss(output: Tensor, target: Tensor, weight: Tensor, norm: int = 2) ->
     return (weight * (error.square() if norm == 2 else error.abs())).mean()
 
 
-def overshoot_loss(output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-    """The pixel loss on what rises 4 % or more above every true value within a voxel: ringing and false spots."""
+def overshoot_loss(output: Tensor, target: Tensor, weight: Tensor, noise: Tensor | float = 0.0) -> Tensor:
+    """The pixel loss on what rises 4 % or more above every true value within a voxel: ringing and false spots.
+
+    It fades where `noise` outweighs the truth, since a one-sided loss would bias the image low there.
+    """
     ceiling = target
     for axis in (2, 3, 4):
         size, below, ceiling = target.shape[axis] - 1, ceiling, ceiling.clone()
         for first in (0, 1):
             ceiling.narrow(axis, first, size).clamp_min_(below.narrow(axis, 1 - first, size))
+    weight = weight / (1 + noise**2 / (ceiling.square() + 0.01))
     return (weight * (output - 1.04 * ceiling).relu().square()).mean()
 
 

@@ -46,11 +46,12 @@ class Stage:
     train: Literal["both", "module1", "module2"] = "both"
     coarse_share: float = 0.0  # of the pixel loss, on Module 1's image, when both are trained
     overshoot_share: float = 0.0  # of the pixel loss, added for ringing and false spots; compact only
+    overshoot_fade: float = 0.0  # that share is halved where the signal is this many times the noise
     discriminator_learning_rate: float = 2e-4
 
     def __post_init__(self) -> None:
         require(self, 1, math.inf, "steps")
-        require(self, 0, 100, "overshoot_share")
+        require(self, 0, 100, "overshoot_share", "overshoot_fade")
         require(self, 0, 1, "learning_rate", "coarse_share", "discriminator_learning_rate")
 
 

@@ -15,9 +15,10 @@ from petgan.physics.blur import blur, separable, smoothing_matrices
 from petgan.physics.corrections import fill_gaps
 from petgan.physics.noise import measure
 from petgan.physics.projector import System
+from petgan.physics.tissues import WATER_PER_MM
 from petgan.recon import gan
 from petgan.recon.methods import lattice_for
-from petgan.simulation.acquisition import WATER_PER_MM, Acquisition, Protocol, acquire
+from petgan.simulation.acquisition import Acquisition, Protocol, acquire
 from petgan.simulation.fields import Axes
 from petgan.sinogram import Sinogram
 from petgan.training.phantoms import Phantom, brain, edges, inserts, log_uniform
