@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-# torch's import order is delicate, so any other release is imported whole.
+# torch's import order is delicate, so any other release, and any CUDA build, is imported whole.
 CHECKED_TORCH = "2.13"
 # These take a third of the time that importing torch does. Until they are loaded, `torch.Generator()` raises.
 _FOR_COMPILING = ("torch._meta_registrations", "torch.export")
@@ -46,7 +46,7 @@ def prepare(arguments: Sequence[str]) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages on Linux: far fewer page faults
     if arguments and arguments[0] in _TRAINING_NOTHING:
         spec = find_spec("torch")
-        checked = spec and spec.origin and any(Path(spec.origin).parents[1].glob(f"torch-{CHECKED_TORCH}.*-info"))
+        checked = spec and spec.origin and any(Path(spec.origin).parents[1].glob(f"torch-{CHECKED_TORCH}.*+cpu*"))
         for name in _FOR_DOWNLOADING + _FOR_COMPILING * bool(checked):
             sys.modules.setdefault(name, _Deferred(name))
 
