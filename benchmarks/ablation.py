@@ -31,6 +31,8 @@ VARIANTS = {  # the losses, and what changes in the network
     "No style embedding": (FULL, {"style": False}),
     **{f"No {loss} loss": (replace(FULL, **{loss: 0}), {}) for loss in LOSSES},
     REPEAT: (FULL, {}),
+    "Ten times the adversarial and feature weights": (replace(FULL, adversarial=0.02, feature=1), {}),
+    "SSIM at 1.5, style at 0.1": (replace(FULL, ssim=1.5, style=0.1), {}),
 }
 
 
