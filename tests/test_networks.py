@@ -145,6 +145,16 @@ def test_losses_against_sums_by_hand():
     assert float(losses.discriminator_loss(logit, logit)) == pytest.approx(-(math.log(0.8) + math.log(0.2)) / 2)
 
 
+@pytest.mark.parametrize("noise", [0.0, 2.0])
+def test_overshoot_is_measured_from_the_highest_neighbour(noise):
+    torch.manual_seed(0)
+    output, target, weight = torch.rand(3, 2, 1, 4, 5, 6)
+    ceiling = nn.functional.max_pool3d(target, 3, 1, 1)
+    expected = weight * (2 * output - 1.04 * ceiling).relu() ** 2 / (1 + noise**2 / (ceiling**2 + 0.01))
+    torch.testing.assert_close(losses.overshoot_loss(2 * output, target, weight, noise), expected.mean())
+    assert losses.overshoot_loss(1.03 * ceiling, target, weight, noise) == 0
+
+
 @pytest.mark.parametrize(
     ("layers", "taps"), [((2, 2, 4, 4, 4), (1, 6, 11, 20, 29)), ((2, 2, 3, 3, 3), (1, 6, 11, 18, 25))], ids=["19", "16"]
 )

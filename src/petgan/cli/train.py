@@ -94,7 +94,7 @@ def dataset(
     generator: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="fractal, sheets, shapes, inserts (the default four), sources or brain. Repeatable."
+            metavar="NAME", help="fractal, sheets, shapes, inserts (the default four), brain, sources or points."
         ),
     ] = None,
     images: Images = None,
