@@ -21,6 +21,7 @@ from petgan.geometry import Grid, SinogramGeometry, centres_mm
 from petgan.image import Image
 from petgan.io.images import read_image
 from petgan.networks.weights import load_weights
+from petgan.physics.blur import blur
 from petgan.physics.resampling import resample
 from petgan.recon.methods import reconstruct
 from petgan.recon.settings import Method, Settings
@@ -49,8 +50,10 @@ class Bench:
         return 2 * self.geometry.planes, 2 * self.grid.matrix, 2 * self.grid.matrix
 
     def place(self, image):
-        """The slab around the image's centre of activity."""
-        profiles = (image.values.sum(others) for others in ((0, 1), (0, 2), (1, 2)))
+        """The slab around the image's centre of activity, or around its hot spots if it has any."""
+        smooth = blur(image.values, 12, image.voxel_mm)
+        hot = smooth > 3 * np.percentile(smooth, 99)
+        profiles = image.values.sum((0, 1)), image.values.sum((0, 2)), (hot if hot.any() else smooth).sum((1, 2))
         centre = image.affine_lps @ [*(np.average(np.arange(len(p)), weights=p) for p in profiles), 1]
         affine = np.diag([*self.fine_mm[::-1], 1])
         affine[:3, 3] = centre[:3] - (self.fine_mm * (np.array(self.fine_shape) - 1) / 2)[::-1]

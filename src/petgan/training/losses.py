@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+_POINT_LEVEL = 9
 _WINDOW, _SIGMA = 11, 1.5  # SSIM's Gaussian window, in pixels
 
 
@@ -19,14 +20,15 @@ def pixel_loss(output: Tensor, target: Tensor, weight: Tensor, norm: int = 2) ->
 def overshoot_loss(output: Tensor, target: Tensor, weight: Tensor, noise: Tensor | float = 0.0) -> Tensor:
     """The pixel loss on what rises 4 % or more above every true value within a voxel: ringing and false spots.
 
-    It fades where `noise` outweighs the truth, since a one-sided loss would bias the image low there.
+    A one-sided loss biases the image low wherever the truth is uncertain. So it fades where `noise` outweighs the
+    truth, and spares point sources, whose peaks are many times the typical level.
     """
     ceiling = target
     for axis in (2, 3, 4):
         size, below, ceiling = target.shape[axis] - 1, ceiling, ceiling.clone()
         for first in (0, 1):
             ceiling.narrow(axis, first, size).clamp_min_(below.narrow(axis, 1 - first, size))
-    weight = weight / (1 + noise**2 / (ceiling.square() + 0.01))
+    weight = weight * (ceiling < _POINT_LEVEL) / (1 + noise**2 / (ceiling.square() + 0.01))
     return (weight * (output - 1.04 * ceiling).relu().square()).mean()
 
 

@@ -144,7 +144,7 @@ def points(axes: Axes, rng: Generator) -> Phantom:
 def edges(axes: Axes, rng: Generator) -> Phantom:
     """Inserts again. The compact preset scans these with so many counts that ringing would show."""
     phantom = inserts(axes, rng)
-    return Phantom(_sometimes_blurred(torch.from_numpy(phantom.activity), axes, rng, 0.14), phantom.density)
+    return Phantom(_sometimes_blurred(torch.from_numpy(phantom.activity), axes, rng, 0.22), phantom.density)
 
 
 GENERATORS: dict[str, Callable[[Axes, Generator], Phantom]] = {
