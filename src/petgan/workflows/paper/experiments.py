@@ -22,6 +22,7 @@ from petgan.image import Image, to_patient
 from petgan.io.tables import WHOLE, Row
 from petgan.networks.weights import Model
 from petgan.recon.methods import reconstruct
+from petgan.recon.motion_turn import undo_poses
 from petgan.recon.settings import Method, Settings
 from petgan.scanners import find_scanner
 from petgan.simulation import subjects
@@ -114,7 +115,10 @@ class Bench:
         psf_fwhm_mm, told = sinogram.info.resolution_fwhm_mm or 0.0, "" if sinogram.poses == STILL else KNOWN_TURN
         for name in methods:
             chosen[name + told] = settings = replace(_METHODS[name], psf_fwhm_mm=psf_fwhm_mm, device=self.device)
-            images[name + told] = _placed(reconstruct(sinogram, grid, settings, self.model).values, sinogram, grid)
+            data = sinogram
+            if told and settings.method == Method.GAN:  # as `--correct motion` does; OSEM models the turn exactly
+                data = undo_poses(replace(sinogram, poses=STILL), sinogram.poses, psf_fwhm_mm)
+            images[name + told] = _placed(reconstruct(data, grid, settings, self.model).values, sinogram, grid)
             if settings.method != Method.GAN:
                 chosen[name + TUNED + told], values = tune(sinogram, grid, settings, truth)
                 images[name + TUNED + told] = _placed(values, sinogram, grid)
