@@ -20,16 +20,16 @@ from petgan.recon.methods import choose_grid, reconstruct
 from petgan.recon.settings import Method, Settings
 from petgan.sinogram import Sinogram
 
-_ITERATIONS = 12  # the weakened harmonics converge slowly
+_ITERATIONS = (3, 12)
+_COUNTS_PER_MM = 2e5  # noise-equivalent, along the axis, that are worth the most iterations
 
 
 def undo_poses(sinogram: Sinogram, poses: tuple[Pose, ...], psf_fwhm_mm: float) -> Sinogram:
     """The scan as if all of it had been spent unmoved. The shares of `poses` add up to 1."""
     geometry, grid = sinogram.geometry, choose_grid([sinogram])
-    moving = replace(sinogram, poses=poses)
-    image = reconstruct(moving, grid, Settings(Method.OSEM_PSF, psf_fwhm_mm, _ITERATIONS)).values
+    data, moving = fill_gaps(sinogram), replace(sinogram, poses=poses)
+    image = reconstruct(moving, grid, Settings(Method.OSEM_PSF, psf_fwhm_mm, _iterations(data, geometry))).values
     image = blur(image, psf_fwhm_mm, (geometry.plane_mm, grid.pixel_mm, grid.pixel_mm))
-    data = fill_gaps(sinogram)
     unexplained = data - project(image, grid.pixel_mm, geometry, poses)
     still = project(image, grid.pixel_mm, geometry) + _rephased(unexplained, geometry, poses)
     return with_change(sinogram, still - data)
@@ -39,6 +39,17 @@ def with_change(sinogram: Sinogram, change: Array) -> Sinogram:
     """Add to the corrected values. The corrections stay apart, for the noise model."""
     counts = change if sinogram.multiplier is None else change * reciprocal(sinogram.multiplier)
     return replace(sinogram, values=sinogram.values + counts)
+
+
+def _iterations(data: Array, geometry: SinogramGeometry) -> int:
+    """The weakened harmonics converge slowly, and at low counts they converge to noise."""
+    fewest, most = _ITERATIONS
+    mean = data.mean(0)
+    inside = (mean > 0.2 * mean.max())[1:-1]
+    variance = np.square(np.diff(data, 2, axis=1)[:, inside], dtype=np.float64).sum() / 6
+    counts = data[:, 1:-1][:, inside].sum(dtype=np.float64) ** 2 / max(variance, 1e-300)
+    level = counts / (geometry.planes * geometry.plane_mm * _COUNTS_PER_MM)
+    return max(round(most * min(level, 1) ** 0.5), fewest)
 
 
 def _rephased(lines: Array, geometry: SinogramGeometry, poses: tuple[Pose, ...]) -> Array:
