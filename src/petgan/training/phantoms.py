@@ -65,7 +65,7 @@ def _add_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator) -
             activity[box].masked_fill_(distance < 1, hot if kind == "hot" else 0.2 * rng.random() ** 4)
 
 
-def inserts(axes: Axes, rng: Generator) -> Phantom:
+def inserts(axes: Axes, rng: Generator, blurred_share: float = 0.14) -> Phantom:
     """A uniform body, plain or with spheres and rods, some of them with walls."""
     body = _body(axes, rng)
     activity = body.float()
@@ -78,7 +78,7 @@ def inserts(axes: Axes, rng: Generator) -> Phantom:
         value = strongest * rng.uniform(0.5, 1) if kind == "hot" or (kind == "rod" and rng.random() < 0.3) else 0
         activity[box].masked_fill_(distance < 1, 0 if rng.random() < 0.5 else value)
         activity[box].masked_fill_(distance < 1 - 1 / radius_mm, value)
-    return Phantom(_sometimes_blurred(activity * body, axes, rng, 0.14), body.float().numpy())
+    return Phantom(_sometimes_blurred(activity * body, axes, rng, blurred_share), body.float().numpy())
 
 
 def shapes(axes: Axes, rng: Generator) -> Phantom:
@@ -142,13 +142,20 @@ def points(axes: Axes, rng: Generator) -> Phantom:
 
 
 def edges(axes: Axes, rng: Generator) -> Phantom:
-    """Inserts again. The compact preset scans these with so many counts that ringing would show."""
-    phantom = inserts(axes, rng)
-    return Phantom(_sometimes_blurred(torch.from_numpy(phantom.activity), axes, rng, 0.22), phantom.density)
+    """Inserts that are always sharp. The compact preset scans these with so many counts that ringing would show."""
+    return inserts(axes, rng, blurred_share=0)
+
+
+def imaged(axes: Axes, rng: Generator) -> Phantom:
+    """Inserts as a scanner's image shows them, a little soft and grainy. These too are scanned with many counts."""
+    sharp = edges(axes, rng)
+    activity = _softened(sharp.activity, axes, rng, log_uniform(rng, 3, 8), rng.uniform(0, 0.22))
+    return Phantom(activity, sharp.density)
 
 
 GENERATORS: dict[str, Callable[[Axes, Generator], Phantom]] = {
-    generator.__name__: generator for generator in (brain, inserts, shapes, fractal, sheets, sources, points, edges)
+    generator.__name__: generator
+    for generator in (brain, inserts, shapes, fractal, sheets, sources, points, edges, imaged)
 }
 
 
@@ -198,9 +205,13 @@ def _voxel_mm(axes: Axes) -> list[float]:
 
 
 def _sometimes_blurred(activity: Tensor, axes: Axes, rng: Generator, chance: float) -> Array:
-    """Soft edges, often with a fine grain: real uptake has both, and so have images that users project again."""
     if rng.random() >= chance:
         return activity.numpy()
-    soft = blur(activity.numpy(), rng.uniform(2, 12), _voxel_mm(axes))
-    grain = random_field(axes, log_uniform(rng, 1.6, 4), rng).numpy() * max(rng.uniform(-0.12, 0.25), 0)
+    return _softened(activity.numpy(), axes, rng, rng.uniform(2, 12), max(rng.uniform(-0.12, 0.25), 0))
+
+
+def _softened(activity: Array, axes: Axes, rng: Generator, fwhm_mm: float, graininess: float) -> Array:
+    """Soft edges and a fine grain: real uptake has both, and so have images that users project again."""
+    soft = blur(activity, fwhm_mm, _voxel_mm(axes))
+    grain = random_field(axes, log_uniform(rng, 1.6, 4), rng).numpy() * graininess
     return np.maximum(soft + grain * np.sqrt(soft), 0)

@@ -21,7 +21,7 @@ from petgan.recon.methods import lattice_for
 from petgan.simulation.acquisition import Acquisition, Protocol, acquire
 from petgan.simulation.fields import Axes
 from petgan.sinogram import Sinogram
-from petgan.training.phantoms import Phantom, brain, edges, inserts, log_uniform
+from petgan.training.phantoms import Phantom, brain, edges, imaged, inserts, log_uniform
 
 PhantomSource = Callable[[Axes, Generator], Phantom]
 
@@ -74,12 +74,9 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
     axes = [centres_mm(geometry.planes * slices, geometry.plane_mm / slices)]
     axes += [centres_mm(count * fine, pixel_mm / fine) for count in (rows, columns)]
     phantom = source(axes, rng)
-    # Users state the resolution only roughly. Sharp edges then ring, unless the generator has learnt to expect it.
-    misstated = rng.random() < (0.6 if source in (inserts, edges) else 0.2)
-    error_mm = rng.choice((-1.3, 1.3)) * math.sqrt(rng.random()) if misstated else rng.normal(0, 0.15)
-    true_psf_mm = max(setup.psf_fwhm_mm + error_mm, 0)
+    true_psf_mm = max(setup.psf_fwhm_mm + _resolution_error_mm(source, rng), 0)
     attenuated = rng.random() < (0.85 if setup.psf_fwhm_mm else 0.4)
-    trues = _trues(rng, geometry.planes, plenty=source is edges)
+    trues = _trues(rng, geometry.planes, plenty=source in (edges, imaged))
     protocol = Protocol(geometry, true_psf_mm, trues, log_uniform(rng, 0.08, 1.2) * attenuated)
     activity = phantom.activity if phantom.activity.any() else phantom.activity + 1
     scan = acquire(activity, pixel_mm / fine, protocol, rng, WATER_PER_MM * phantom.density if attenuated else None)
@@ -109,6 +106,17 @@ def _difficulty(volumes: Array) -> float:
     weight = level_weight(level)
     candidates = (late, middle, early, *(blur(early, voxels, (1, 1, 1)) for voxels in (2.5, 6)))
     return min(float(np.mean(weight * (image - truth) ** 2)) for image in candidates)
+
+
+def _resolution_error_mm(source: PhantomSource, rng: Generator) -> float:
+    """True minus stated. Users know the resolution only roughly, and edges ring unless the generator expects that.
+
+    Too little stated blur looks the same as a soft object. Where edges are clear, the generator is taught to trust it.
+    """
+    chances: dict[PhantomSource, float] = {inserts: 0.6, edges: 0.65, imaged: 0}
+    if rng.random() >= chances.get(source, 0.2):
+        return rng.normal(0, 0.15)
+    return float(rng.choice((-1.3,) if source is edges else (-1.3, 1.3))) * math.sqrt(rng.random())
 
 
 def _trues(rng: Generator, planes: int, plenty: bool) -> float | None:
