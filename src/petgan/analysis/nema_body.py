@@ -163,7 +163,7 @@ def _by_sector(uvw: Coordinates, values: Coordinates, width_deg: int) -> tuple[C
 def _lung(coarse: Image, frame: Frame, span_mm: Coordinates, reach_mm: float) -> Coordinates | None:
     """Where the cold insert lies in (u, v), if there is one within reach of the frame's origin."""
     axis = np.arange(-80.0, 81, 2)
-    grid = np.stack(np.meshgrid(axis, axis, np.linspace(*span_mm, 16), indexing="ij"), axis=-1)
+    grid = np.stack(np.meshgrid(axis, axis, np.linspace(span_mm[0], span_mm[1], 16), indexing="ij"), axis=-1)
     samples = ndimage.map_coordinates(coarse.values, to_index(coarse, frame.to_lps(grid)).T, order=1, mode="nearest")
     section, uv = np.median(samples, axis=0).T, grid[:, :, 0, :2]
     near = np.linalg.norm(uv, axis=-1) < reach_mm

@@ -214,9 +214,9 @@ def _score(snr: Coordinates) -> Coordinates:
 def _pattern(search: _Search) -> Coordinates:
     """(u, v, w) of the six spheres in the rigid ring that fits best."""
     rings = np.array([phantom.sphere_centres_mm(turn, mirror) for mirror in (False, True) for turn in range(0, 360, 3)])
-    trials = np.empty((6, len(rings), len(search.w_mm), 3))
-    trials[..., :2], trials[..., 2] = rings.swapaxes(0, 1)[:, :, None], search.w_mm
-    trials = trials.reshape(6, -1, 3)
+    placed = np.empty((6, len(rings), len(search.w_mm), 3))
+    placed[..., :2], placed[..., 2] = rings.swapaxes(0, 1)[:, :, None], search.w_mm
+    trials = placed.reshape(6, -1, 3)
     scores = _score(search.sample(search.snr, trials))
     best = trials[:, scores.argmax()]
     rivals = np.linalg.norm(trials[4:] - best[4:, None], axis=-1).max(axis=0) > 30

@@ -5,6 +5,7 @@ Only the command applies them. A program that imports petgan keeps its process a
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import sys
@@ -23,6 +24,7 @@ CHECKED_TORCH = "2.13"
 _FOR_COMPILING = ("torch._meta_registrations", "torch.export")
 _TRAINING_NOTHING = ("reconstruct", "demo", "simulate", "simulate-artefacts")
 _FOR_DOWNLOADING = ("requests",)  # pydicom imports it, to fetch its own sample files
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Deferred(ModuleType):
@@ -43,12 +45,22 @@ class _Deferred(ModuleType):
 def prepare(arguments: Sequence[str]) -> None:
     """Call this with the command line, before torch is imported."""
     gc.set_threshold(50_000, 20, 100)  # at the default, importing torch sets off hundreds of collections
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages on Linux: far fewer page faults
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # NumPy's idle threads would spin, and hold up torch's
+    _reuse_memory()
     if arguments and arguments[0] in _TRAINING_NOTHING:
         spec = find_spec("torch")
         checked = spec and spec.origin and any(Path(spec.origin).parents[1].glob(f"torch-{CHECKED_TORCH}.*+cpu*"))
         for name in _FOR_DOWNLOADING + _FOR_COMPILING * bool(checked):
             sys.modules.setdefault(name, _Deferred(name))
+
+
+def _reuse_memory() -> None:
+    """Have glibc keep freed blocks. Taking fresh pages for every tensor costs as much as the arithmetic on it."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def leave(status: list[int]) -> None:
