@@ -110,6 +110,15 @@ def test_slabs_leave_no_seams(method, monkeypatch):
     assert np.abs(reconstruct(scan, GRID, settings).values - whole)[:, QUIET].mean((1,)).max() < 0.02
 
 
+def test_the_gan_keeps_the_activity_of_a_point_source_in_air():
+    geometry = SinogramGeometry(15, 140, 100, 2.0, 2.0)
+    sigma_mm, offset_mm = 4.4 / 2.355, geometry.s_mm - 31 * np.cos(geometry.angles_rad)[:, None]
+    squares = offset_mm**2 + (2.0 * np.arange(-7, 8))[:, None, None] ** 2
+    lines = np.float32(np.exp(-squares / (2 * sigma_mm**2)) / (2 * np.pi * sigma_mm**2))
+    image = reconstruct(Sinogram(lines, geometry), Grid(64, 2.0), Settings(psf_fwhm_mm=4.4)).values
+    assert image.sum() * 8 == pytest.approx(1, abs=0.1)
+
+
 def test_strips_leave_no_seams(monkeypatch):
     scan, grid, settings = noisy(3), Grid(160, 1.2), Settings(psf_fwhm_mm=4)
     whole = reconstruct(scan, grid, settings).values

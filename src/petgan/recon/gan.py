@@ -29,6 +29,7 @@ FEWEST_PLANES = 8
 OVERLAP_PLANES = 8
 _OVERLAP_CELLS = 3
 _STRIP_VOXELS = 2_500_000  # the generator needs about 200 bytes for each
+_SPARSE_VOXELS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,21 @@ def generate(
         image = generator(cells[None, :, :, covered].flatten(3, 4), evidence.conditions[None], latent)[modules - 1]
         strips.append(image[0, 0].unflatten(1, (-1, CELL[1]))[:, kept].flatten(1, 2))
     rows, columns = system.lattice.mask.shape
-    return system.unboxed(torch.cat(strips, 1)[:planes, :rows, :columns]).clamp_min_(0)
+    image = torch.cat(strips, 1).clamp_min_(0).lerp_(evidence.inputs[2], _point_share(evidence))
+    return system.unboxed(image[:planes, :rows, :columns])
+
+
+def _point_share(evidence: Evidence) -> float:
+    """1 if the scan holds nothing but a few point sources, and 0 for any other object.
+
+    EM alone resolves those, and keeps their activity, which the generator can overstate by a third.
+    """
+    early, middle, _, _, level = evidence.inputs
+    occupied_voxels = float(early.sum()) ** 2 / (float(early.square().sum()) or 1)
+    if occupied_voxels > _SPARSE_VOXELS:
+        return 0.0
+    peak_over_level = float(middle.square().sum()) / (float((middle * level).sum()) or 1)
+    return min(max((peak_over_level - 5) / 3, 0), 1)
 
 
 def _noise_image(measurement: Measurement, system: System) -> Tensor:
