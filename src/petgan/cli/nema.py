@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from petgan.cli.common import Overwrite, console
-from petgan.cli.image_options import FrameOption, SeriesOption
-from petgan.cli.stats import Images, Methods, Subjects, print_table
+from petgan.cli.image_options import FrameOption, Images, Methods, SeriesOption, Subjects
+from petgan.cli.stats import print_table
 from petgan.errors import PetganError
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import typer
 
 from petgan.analysis.choices import Alternative, Normalisation, Pairing, Space
 from petgan.cli.common import Overwrite, console, progress
-from petgan.cli.image_options import FrameOption, SeriesOption
+from petgan.cli.image_options import FrameOption, Images, Methods, SeriesOption, Subjects
 from petgan.errors import PetganError
 
 if TYPE_CHECKING:
@@ -29,16 +29,7 @@ class _Decimal(StrEnum):
     COMMA = "comma"
 
 
-Images = Annotated[
-    list[Path],
-    typer.Argument(metavar="IMAGE...", help="petgan output or cohort folders, NIfTI, Interfile or DICOM folders."),
-]
 TableOutput = Annotated[Path, typer.Option("-o", "--output", metavar="TABLE.csv", help="The table to write.")]
-Subjects = Annotated[
-    list[str] | None,
-    typer.Option("--subject", metavar="NAME", help="Once for all images, or once for each. Default: from the image."),
-]
-Methods = Annotated[list[str] | None, typer.Option("--method", metavar="NAME", help="Like --subject.")]
 
 
 def register(app: typer.Typer) -> None:

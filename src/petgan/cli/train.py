@@ -94,7 +94,8 @@ def dataset(
     generator: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="fractal, sheets, shapes, inserts (the default four), brain, sources or points."
+            metavar="NAME",
+            help="fractal, sheets, shapes, inserts (the default four), brain, sources, points, edges or imaged.",
         ),
     ] = None,
     images: Images = None,

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from petgan.geometry import Array, SinogramGeometry
-from petgan.physics.support import SIDES, Support
+from petgan.physics.support import DIRECTIONS_RAD, Support
 from petgan.segments import Layout, Reader, Segment
 
 Spectrum = NDArray[np.complex64]
@@ -138,9 +138,8 @@ def fourier_rebin(layout: Layout, read: Reader, weigh: Reader) -> Array:
 
 def missing_lines(geometry: SinogramGeometry, support: Support) -> NDArray[np.bool_]:
     """The (views, bins) that pass the activity by. FORE's approximation would leak up to 1 % of it into them."""
-    sides_rad = np.arange(SIDES) * (2 * np.pi / SIDES)
     ahead_mm, behind_mm = (
-        np.interp(geometry.angles_rad + turn, sides_rad, support.reach_mm, period=2 * np.pi)[:, None]
+        np.interp(geometry.angles_rad + turn, DIRECTIONS_RAD, support.reach_mm, period=2 * np.pi)[:, None]
         for turn in (0, np.pi)
     )
     spare_mm = 0.02 * max(support.reach_mm) + 2 * geometry.bin_mm  # the outline bulges between its known sides

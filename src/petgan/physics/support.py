@@ -15,8 +15,8 @@ from petgan.sinogram import Sinogram
 
 SIDES = 16
 MARGIN_BINS = 4
-_DIRECTIONS_RAD = np.arange(SIDES) * (2 * np.pi / SIDES)
-_NORMALS = np.stack([np.cos(_DIRECTIONS_RAD), np.sin(_DIRECTIONS_RAD)], 1)
+DIRECTIONS_RAD = np.arange(SIDES) * (2 * np.pi / SIDES)
+_NORMALS = np.stack([np.cos(DIRECTIONS_RAD), np.sin(DIRECTIONS_RAD)], 1)
 _SIGNIFICANT = 5.0  # standard deviations
 _SLAB_PLANES = 8
 _MERGED_BINS = 4
@@ -144,7 +144,7 @@ def _variance(data: Array) -> Array:
 
 def _edges_mm(total: Array, geometry: SinogramGeometry) -> Coordinates:
     """The reach in each direction, from the views nearest to it; minus infinity if any of them shows nothing."""
-    offset_rad = (geometry.angles_rad - _DIRECTIONS_RAD[:, None] + np.pi / 2) % (2 * np.pi) - np.pi / 2
+    offset_rad = (geometry.angles_rad - DIRECTIONS_RAD[:, None] + np.pi / 2) % (2 * np.pi) - np.pi / 2
     mirrored = offset_rad > np.pi / 2
     near = np.abs(offset_rad - np.pi * mirrored) <= max(np.pi / 40, np.pi / geometry.views)
     variance, window, reach_mm = _variance(total), np.ones(min(3, geometry.bins)), np.full(SIDES, -np.inf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from petgan.errors import PetganError
+
+
+def folder_for(identity: object) -> str:
+    """A name for the examples of these settings."""
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
 def cached(path: Path, simulate: Callable[[], np.ndarray]) -> np.ndarray:

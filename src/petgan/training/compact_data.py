@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,9 +12,8 @@ from numpy.random import Generator
 from petgan.errors import PetganError
 from petgan.geometry import Array, SinogramGeometry
 from petgan.training.batch import Batch
-from petgan.training.cache import cached
-from petgan.training.phantoms import GENERATORS
-from petgan.training.plane_data import choose
+from petgan.training.cache import cached, folder_for
+from petgan.training.phantoms import check_mix, choose
 from petgan.training.scans import PhantomSource, Setup, level_weight, random_setup, simulate_example
 
 CACHE_VERSION = 1
@@ -45,9 +43,9 @@ class CompactDataConfig:
     extra_share: float = 0.3
 
     def __post_init__(self) -> None:
-        for name, mix in (("mix", self.mix), ("later_mix", self.later_mix)):
-            if mix is not None and (mix.keys() - GENERATORS.keys() or not any(mix.values()) or min(mix.values()) < 0):
-                raise PetganError(f"data.{name} must give positive shares to some of: {', '.join(GENERATORS)}.")
+        check_mix("mix", self.mix)
+        if self.later_mix is not None:
+            check_mix("later_mix", self.later_mix)
         if (
             min(self.batch_voxels, self.first_examples, self.steps_per_example, self.window, self.validation_examples)
             <= 0
@@ -62,8 +60,8 @@ class CompactData:
         self._config = config
         identity = (CACHE_VERSION, config.seed, sorted(config.mix.items()), config.geometry, config.psf_fwhm_mm)
         extra = None if config.extra is None else config.extra_share
-        self._folder = cache_folder / _digest((identity, extra))
-        self._later_folder = cache_folder / _digest((identity, extra, config.later_mix))
+        self._folder = cache_folder / folder_for((identity, extra))
+        self._later_folder = cache_folder / folder_for((identity, extra, config.later_mix))
 
     def batch(self, step: int, rank: int = 0) -> Batch:
         config = self._config
@@ -101,7 +99,7 @@ class CompactData:
 
     def _simulate(self, part: int, number: int, mix: dict[str, float]) -> np.ndarray:
         config, (setup, rng) = self._config, self._setup(part, number)
-        source = GENERATORS[choose(mix, rng)]
+        source = choose(mix, rng)
         if config.extra is not None and rng.random() < config.extra_share:
             source = config.extra
         with torch.autocast("cpu", enabled=False):
@@ -112,10 +110,6 @@ class CompactData:
             ("difficulty", "f4"),
         ]
         return np.array([(np.minimum(example.volumes, 6e4), example.conditions, example.difficulty)], layout)
-
-
-def _digest(identity: object) -> str:
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
 def _patch(volumes: Array, planes: int, side: int, rng: Generator) -> Array:

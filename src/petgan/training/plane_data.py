@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,8 +18,8 @@ from petgan.physics.reorganisation import SIZE
 from petgan.recon.paper import network_input
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.training.batch import Batch
-from petgan.training.cache import cached
-from petgan.training.phantoms import GENERATORS, brain, log_uniform
+from petgan.training.cache import cached, folder_for
+from petgan.training.phantoms import brain, check_mix, choose, log_uniform
 from petgan.training.scans import PhantomSource
 
 CACHE_VERSION = 1
@@ -49,16 +48,10 @@ class PlaneDataConfig:
     extra_share: float = 0.3
 
     def __post_init__(self) -> None:
-        if self.mix.keys() - GENERATORS.keys() or min(self.mix.values(), default=0) < 0 or not any(self.mix.values()):
-            raise ValueError(f"mix must give positive shares to some of: {', '.join(GENERATORS)}")
+        check_mix("mix", self.mix)
         require(self, 0, 1, "brain_share", "noise_free_share", "extra_share")
         require(self, 1, 1e9, "examples", "trues_per_plane")
         require(self, 1, 4096, "batch", "validation_examples")
-
-
-def choose(mix: Mapping[str, float], rng: Generator) -> str:
-    shares = np.array(list(mix.values()))
-    return str(rng.choice(list(mix), p=shares / shares.sum()))
 
 
 def cut_planes(source: PhantomSource, half_width_mm: float, rng: Generator) -> Array:
@@ -80,7 +73,7 @@ class PlaneData:
         self._config, self._trains_module2 = config, trains_module2
         simulated = ("seed", "mix", "trues_per_plane", "noise_free_share", "geometry", "psf_fwhm_mm")
         identity = CACHE_VERSION, [getattr(config, name) for name in simulated], config.extra and config.extra_share
-        self._folder = cache_folder / f"planes-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+        self._folder = cache_folder / f"planes-{folder_for(identity)}"
 
     def batch(self, step: int, rank: int = 0) -> Batch:
         config, pairs = self._config, []
@@ -108,7 +101,7 @@ class PlaneData:
         config, half_width_mm = self._config, rng.uniform(100, 140) if rng.random() < 0.9 else rng.uniform(70, 100)
         pixel_mm, planes = 2 * half_width_mm / SIZE, list[Array]()
         while len(planes) < _GROUP:
-            source = brain if brains else GENERATORS[choose(config.mix, rng)]
+            source = brain if brains else choose(config.mix, rng)
             if config.extra is not None and not brains and rng.random() < config.extra_share:
                 source = config.extra
             planes += list(cut_planes(source, half_width_mm, rng))

@@ -47,8 +47,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     if not path.is_file():
         raise PetganError(f"{folder}: holds no checkpoint to resume from. Give a recipe, to start a run.")
     header, state = read_tensors(path, *_CHECKPOINT_FORMAT)
-    digest = tensors_sha256(state)
-    if not {"step", "recipe", "log"} <= header.keys() or header.get("tensors_sha256", digest) != digest:
+    if not {"step", "recipe", "log"} <= header.keys() or header.get("tensors_sha256") != tensors_sha256(state):
         raise PetganError(f"{path}: is damaged. Start a new run with --start-from {folder / RUN_WEIGHTS}.")
     return Checkpoint(header["step"], parse_recipe(header["recipe"], str(path)), header["log"], state)
 

@@ -19,6 +19,7 @@ from petgan.io.images import read_labelled
 from petgan.io.nifti import NiftiWriter, nifti_series, write_nifti
 from petgan.io.preview import write_preview
 from petgan.io.stir import write_stir
+from petgan.io.stored_image import HALF_LIVES_S
 from petgan.physics.corrections import decay_factor
 from petgan.recon.methods import choose_grid
 from petgan.recon.settings import Progress
@@ -42,7 +43,7 @@ from petgan.workflows.simulate_sources import (
     write_record,
 )
 
-F18_HALF_LIFE_S = 6586.2
+F18_HALF_LIFE_S = HALF_LIVES_S["F-18"]
 MOST_FRAMES = 200
 _MU_MAP = "mu_map.nii.gz"
 Window = tuple[float, float]  # seconds after injection
