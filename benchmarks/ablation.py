@@ -18,7 +18,7 @@ from petgan.recon.methods import reconstruct
 from petgan.recon.settings import Settings
 from petgan.training.loop import Trainer
 from petgan.training.recipe import LOSSES, LossWeights, Stage
-from petgan.workflows.recipes import open_data, read_recipe
+from petgan.training.recipes import open_data, read_recipe
 
 FULL = LossWeights(pixel=1, adversarial=0.002, feature=0.1, style=0.3, content=0.01, ssim=0.3)
 LEARNING_RATE = (3e-4, 0)

@@ -17,22 +17,22 @@ import numpy as np
 from artefact_figures import Column, draw
 from harness import heading, row
 
-from petgan.analysis.tuning import tune
-from petgan.geometry import Grid, Pose
-from petgan.io.images import read_image
-from petgan.physics.blur import blur
-from petgan.physics.rigid import Move
-from petgan.recon.correction_settings import CorrectionOptions, Turn
+from petgan.core.geometry import Grid, Pose
+from petgan.core.scanners import find_scanner
+from petgan.core.sinogram import Correction, Sinogram
+from petgan.corrections.artefacts import correct
+from petgan.corrections.motion.blind import find_turn
+from petgan.corrections.settings import CorrectionOptions, Turn
+from petgan.io.images.registry import read_image
+from petgan.operators.blur import blur
+from petgan.operators.rigid import Move
 from petgan.recon.methods import reconstruct
-from petgan.recon.motion_blind import find_turn
 from petgan.recon.settings import Method, Settings
-from petgan.scanners import find_scanner
+from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import ball_depth, brain
 from petgan.simulation.defects import cut_cavities, cut_wedge
 from petgan.simulation.subjects import from_images
-from petgan.sinogram import Correction, Sinogram
-from petgan.workflows.correct import correct
 
 SCANNER = find_scanner("horizon")
 PSF_MM = SCANNER.resolution_fwhm_mm

@@ -14,14 +14,14 @@ import held_out
 import numpy as np
 import torch
 
-from petgan.analysis.tuning import tune
-from petgan.io.training_pictures import write_sheet
 from petgan.networks.weights import load_weights, save_weights
 from petgan.recon.methods import reconstruct
 from petgan.recon.settings import Method, Settings
+from petgan.recon.tuning import tune
 from petgan.training.loop import Trainer
+from petgan.training.pictures import write_sheet
 from petgan.training.recipe import LossWeights, Stage
-from petgan.workflows.recipes import open_data, read_recipe
+from petgan.training.recipes import open_data, read_recipe
 
 TRUES_PER_PLANE = 400_000
 SETS = {"Brains": ["brain"] * 4, "Other objects": ["fractal", "sheets", "shapes", "inserts"]}

@@ -6,11 +6,11 @@ import numpy as np
 from scipy.ndimage import gaussian_laplace
 from skimage.metrics import structural_similarity
 
-from petgan.geometry import Grid, SinogramGeometry
-from petgan.physics.tissues import WATER_PER_MM
+from petgan.core.geometry import Grid, SinogramGeometry
+from petgan.core.sinogram import Sinogram
+from petgan.core.tissues import WATER_PER_MM
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.subjects import Subject, fine_axes
-from petgan.sinogram import Sinogram
 from petgan.training.phantoms import GENERATORS
 
 GRID = Grid(128, 2.0)

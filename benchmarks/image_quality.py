@@ -16,15 +16,15 @@ from pathlib import Path
 import numpy as np
 from harness import heading, row
 
-from petgan.analysis.tuning import tune
-from petgan.geometry import Grid, SinogramGeometry, centres_mm
-from petgan.image import Image
-from petgan.io.images import read_image
+from petgan.core.geometry import Grid, SinogramGeometry, centres_mm
+from petgan.core.image import Image
+from petgan.io.images.registry import read_image
 from petgan.networks.weights import load_weights
-from petgan.physics.blur import blur
-from petgan.physics.resampling import resample
+from petgan.operators.blur import blur
+from petgan.operators.resampling import resample
 from petgan.recon.methods import reconstruct
 from petgan.recon.settings import Method, Settings
+from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.simulation.subjects import water_map
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 from harness import PSF_FWHM_MM
 
-from petgan.geometry import SinogramGeometry
-from petgan.io.stir import write_stir
+from petgan.core.geometry import SinogramGeometry
+from petgan.core.sinogram import Sinogram
+from petgan.io.scans.stir import write_stir
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
 from petgan.simulation.subjects import nema
-from petgan.sinogram import Sinogram
 
 FULL = SinogramGeometry(planes=81, views=140, bins=360, plane_mm=2.025, bin_mm=2.05)
 TRUES_PER_PLANE = 400_000

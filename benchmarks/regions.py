@@ -15,9 +15,9 @@ from petgan.analysis.atlas import atlas_labels, atlas_template
 from petgan.analysis.points import smooth
 from petgan.analysis.regions import BACKGROUND, measure, place
 from petgan.analysis.registration import find_head, register
-from petgan.image import Image
-from petgan.io.images import read_image
-from petgan.physics.resampling import resample, resample_like
+from petgan.core.image import Image
+from petgan.io.images.registry import read_image
+from petgan.operators.resampling import resample, resample_like
 
 SHAPE, VOXEL_MM = (100, 120, 120), 2.05
 MIDDLE_LPS_MM = np.array([0, 18, 10])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from petgan.geometry import centres_mm
+from petgan.core.geometry import centres_mm
 
 
 def ellipse_sinogram(geometry, centre_xy, radii_xy, value=1.0, rays=5):

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import ndimage, special
 from scipy.spatial.transform import Rotation
 
-from petgan.image import Image
+from petgan.core.image import Image
 
 DIAMETERS = (10, 13, 17, 22, 28, 37)
 

@@ -163,8 +163,8 @@ def petgan(*arguments):
 
 
 def fbp(stack, matrix=96, pixel_mm=2.0):
-    from petgan.geometry import Grid
-    from petgan.image import to_patient
+    from petgan.core.geometry import Grid
+    from petgan.core.image import to_patient
     from petgan.recon.methods import reconstruct
     from petgan.recon.settings import Method, Settings
 

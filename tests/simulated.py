@@ -8,7 +8,7 @@ import numpy as np
 from analytic import disc
 from siemens_scan import petgan
 
-from petgan.geometry import SinogramGeometry
+from petgan.core.geometry import SinogramGeometry
 
 SMALL = ("--planes", 3, "--views", 60, "--bins", 90, "--bin-size", 4, "--plane-spacing", 4)
 GEOMETRY = SinogramGeometry(3, 60, 90, 4.0, 4.0)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.io.atomic import output_file, output_folder
 
 

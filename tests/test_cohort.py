@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from ball_scan import SMALL, ball_and_level, petgan, write_scan
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.workflows import cluster, cohort, result
 from petgan.workflows.jobs import plan
 from petgan.workflows.reconstruct_options import ReconstructOptions

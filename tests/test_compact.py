@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from petgan.geometry import centres_mm
+from petgan.core.geometry import centres_mm
 from petgan.networks.compact import CHANNELS, CONDITIONS, CompactConfig, CompactGenerator
 from petgan.networks.weights import load_weights
 from petgan.training.phantoms import GENERATORS

@@ -21,14 +21,14 @@ from siemens_scan import (
     write_sinogram,
 )
 
-from petgan.errors import PetganError
-from petgan.geometry import SinogramGeometry
-from petgan.io.images import read_image
-from petgan.io.stir import write_stir
-from petgan.physics.corrections import fill_gaps
-from petgan.physics.reorganisation import fold, occupied_mm, reorganise
-from petgan.sinogram import ScanInfo, Sinogram
-from petgan.workflows.load import LoadOptions, load_scan
+from petgan.core.errors import PetganError
+from petgan.core.geometry import SinogramGeometry
+from petgan.core.sinogram import ScanInfo, Sinogram
+from petgan.corrections.scan import LoadOptions, load_scan
+from petgan.corrections.timing import fill_gaps
+from petgan.io.images.registry import read_image
+from petgan.io.scans.stir import write_stir
+from petgan.operators.reorganisation import fold, occupied_mm, reorganise
 
 PLACED = F18 | {"%patient orientation": "FFS", "start horizontal bed position (mm)": 300, "!image duration (sec)": 600}
 

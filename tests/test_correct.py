@@ -10,18 +10,18 @@ from scipy.spatial.transform import Rotation
 from siemens_scan import Sampling, header_text, listmode_keys
 from simulated import as_ellipses, in_lps, misfit, refusal, run
 
-from petgan.errors import PetganError
-from petgan.geometry import Grid, Pose, SinogramGeometry, centres_mm
-from petgan.io.stir import write_stir
-from petgan.recon.correction_settings import CorrectionOptions, Turn, parse_turn
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Grid, Pose, SinogramGeometry, centres_mm
+from petgan.core.sinogram import Correction, ScanInfo, Sinogram
+from petgan.corrections.artefacts import correct
+from petgan.corrections.motion.blind import find_turn
+from petgan.corrections.settings import CorrectionOptions, Turn, parse_turn
+from petgan.io.scans.stir import write_stir
 from petgan.recon.methods import reconstruct
-from petgan.recon.motion_blind import find_turn
 from petgan.recon.settings import Method, Settings
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
 from petgan.simulation.defects import cut_cavities, cut_wedge
-from petgan.sinogram import Correction, ScanInfo, Sinogram
-from petgan.workflows.correct import correct
 
 FLAT = SinogramGeometry(5, 72, 160, 2.0, 2.5)
 DEEP = SinogramGeometry(31, 56, 80, 3.0, 3.5)

@@ -9,10 +9,10 @@ from PIL import Image as Picture
 from typer.testing import CliRunner
 
 from petgan.cli.main import app
-from petgan.errors import PetganError
-from petgan.io.image_folder import open_image_folder
+from petgan.core.errors import PetganError
+from petgan.io.images.folder import open_image_folder
 from petgan.training import measures
-from petgan.workflows.dataset import build_dataset
+from petgan.training.dataset import build_dataset
 
 RAMP = np.tile(np.arange(256, dtype=np.float32) / 255, (256, 1))
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from analytic import disc, stack
 
-from petgan.errors import PetganError
-from petgan.geometry import Grid, SinogramGeometry
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Grid, SinogramGeometry
+from petgan.core.sinogram import Sinogram
 from petgan.networks.presets import build_generator, network_config
 from petgan.networks.weights import load_weights, save_weights
 from petgan.recon.methods import reconstruct
 from petgan.recon.settings import Settings
-from petgan.sinogram import Sinogram
 from petgan.training.plane_data import PlaneData, PlaneDataConfig
 
 GRID = Grid(64, 4.0)

@@ -3,8 +3,8 @@ from datetime import datetime, time
 import numpy as np
 import pytest
 
-from petgan.errors import PetganError
-from petgan.io.fill_record import read_fill
+from petgan.analysis.nema.fill_record import read_fill
+from petgan.core.errors import PetganError
 
 # With a half-life of an hour, 40 - 2 x 2 = 36 MBq went into the spheres' litre and 2 x 22.5 MBq into the body.
 RECORD = """half_life_min = 60

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from siemens_scan import CORRECTED, F18, SPAN_11, STACK, header_text, listmode_keys, petgan, write_sinogram
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
+from petgan.core.overrides import Overrides
+from petgan.core.scanners import SCANNERS, find_scanner
+from petgan.core.segments import siemens_segments
+from petgan.core.sinogram import Correction, Sinogram
 from petgan.io.interfile import find_header, parse_header
-from petgan.io.sinogram_files import describe, sources_of
-from petgan.io.stir import write_stir
-from petgan.overrides import Overrides
-from petgan.scanners import SCANNERS, find_scanner
-from petgan.segments import siemens_segments
-from petgan.sinogram import Correction, Sinogram
+from petgan.io.scans.sinogram_files import describe, sources_of
+from petgan.io.scans.stir import write_stir
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 PATH = Path("scan.s.hdr")

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from siemens_scan import CORRECTED, STACK, Sampling, header_text, listmode_keys, petgan, write_sinogram
 
-from petgan.errors import PetganError
-from petgan.io import listmode
-from petgan.io.sinogram_files import open_header, sources_of
-from petgan.workflows.load import LoadOptions, load_scan
-from petgan.workflows.load_frames import parse_frames
+from petgan.core.errors import PetganError
+from petgan.corrections.scan import LoadOptions, load_scan
+from petgan.io.scans import listmode
+from petgan.io.scans.frames import parse_frames
+from petgan.io.scans.sinogram_files import open_header, sources_of
 
 TINY = Sampling(rings=4, span=1, reach=2, views=6, bins=8)
 BINS = sum(TINY.table) * 6 * 8

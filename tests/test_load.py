@@ -24,12 +24,12 @@ from siemens_scan import (
     write_sinogram,
 )
 
-from petgan.errors import PetganError
-from petgan.image import to_patient
-from petgan.physics.beds import stitch_beds
-from petgan.physics.corrections import QUANTITATIVE, fill, fill_gaps
-from petgan.sinogram import Correction
-from petgan.workflows.load import LoadOptions, load_scan
+from petgan.core.errors import PetganError
+from petgan.core.image import to_patient
+from petgan.core.sinogram import Correction
+from petgan.corrections.scan import LoadOptions, load_scan
+from petgan.corrections.timing import QUANTITATIVE, fill, fill_gaps
+from petgan.recon.beds import stitch_beds
 
 EXACT = STACK.project([BODY, *SPOTS])
 WATER = [(BODY[0], BODY[1], 0.0096), ((35, -30, 10), 20, 0.005)]

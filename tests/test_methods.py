@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from analytic import disc, stack
 
-from petgan.errors import PetganError
-from petgan.geometry import Grid, SinogramGeometry
-from petgan.image import PATIENT_POSITIONS, to_patient
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Grid, SinogramGeometry
+from petgan.core.image import PATIENT_POSITIONS, to_patient
+from petgan.core.sinogram import ScanInfo, Sinogram
 from petgan.recon import gan, methods
 from petgan.recon.methods import choose_grid, reconstruct
 from petgan.recon.pieces import overlapping
 from petgan.recon.settings import Filter, Method, Settings
-from petgan.sinogram import ScanInfo, Sinogram
 
 GEOMETRY = SinogramGeometry(6, 84, 100, 3.0, 3.0, 0.05, 200.0)
 GRID = Grid(80, 3.0)

@@ -8,14 +8,14 @@ import pytest
 from nema_images import DIAMETERS, blurred_ball, phantom
 from scipy import ndimage
 
-from petgan.analysis.nema import analyse
-from petgan.analysis.nema_body import NotThePhantomError
-from petgan.analysis.nema_regions import Spot, circle
-from petgan.analysis.nema_spheres import confirm, locate
-from petgan.errors import PetganError
-from petgan.image import Image
-from petgan.io.images import read_image
-from petgan.physics.resampling import to_lps
+from petgan.analysis.nema.body import NotThePhantomError
+from petgan.analysis.nema.measure import analyse
+from petgan.analysis.nema.regions import Spot, circle
+from petgan.analysis.nema.spheres import confirm, locate
+from petgan.core.errors import PetganError
+from petgan.core.image import Image
+from petgan.io.images.registry import read_image
+from petgan.operators.resampling import to_lps
 
 COLD = (28, 37)
 # Percent contrast at 4:1 under a Gaussian blur, by (FWHM, wall): six hot spheres, then the two largest when cold.

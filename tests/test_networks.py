@@ -9,7 +9,7 @@ from skimage.metrics import structural_similarity
 from tiny_training import write_vgg
 from torch import nn
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.networks.blocks import AdaIN
 from petgan.networks.deeppet import DeepPet, DeepPetConfig
 from petgan.networks.discriminator import PatchDiscriminator

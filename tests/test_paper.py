@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from petgan.analysis.tuning import tune
 from petgan.cli.main import app
-from petgan.geometry import Grid, SinogramGeometry
+from petgan.core.geometry import Grid, SinogramGeometry
 from petgan.io.tables import Row, read_table
+from petgan.paper import published, tables
 from petgan.recon.methods import reconstruct
 from petgan.recon.settings import Method, Settings
+from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.subjects import nema
-from petgan.workflows.paper import published, tables
 
 
 def test_the_quick_evaluation(tmp_path):

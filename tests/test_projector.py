@@ -3,11 +3,11 @@ import pytest
 import torch
 from analytic import disc, ellipse_sinogram, stack
 
-from petgan.geometry import Grid, Pose, SinogramGeometry
-from petgan.physics.blur import blur
-from petgan.physics.projector import Resolution, System, project
-from petgan.physics.support import Lattice, find_support, whole_field
-from petgan.sinogram import Sinogram
+from petgan.core.geometry import Grid, Pose, SinogramGeometry
+from petgan.core.sinogram import Sinogram
+from petgan.operators.blur import blur
+from petgan.operators.planar import Resolution, System, project
+from petgan.operators.support import Lattice, find_support, whole_field
 
 
 def random_geometry(rng, planes=1):

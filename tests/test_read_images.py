@@ -14,8 +14,8 @@ from pydicom import Dataset
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, RLELossless, generate_uid
 from scipy.spatial.transform import Rotation
 
-from petgan.errors import PetganError
-from petgan.io.images import expand_cohorts, read_image, read_labelled, read_names
+from petgan.core.errors import PetganError
+from petgan.io.images.registry import expand_cohorts, read_image, read_labelled, read_names
 
 SHAPE = (5, 6, 7)
 AXIAL = np.array([[2.0, 0, 0, -7], [0, 3, 0, 11], [0, 0, 4, -40], [0, 0, 0, 1]])

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.networks.paper import PaperConfig
-from petgan.workflows.recipes import adapt_recipe, as_table, parse_recipe, read_recipe, shipped_recipes
+from petgan.training.recipes import adapt_recipe, as_table, parse_recipe, read_recipe, shipped_recipes
 
 TEXT = 'preset = "paper"\n[network]\nwidth = 8\n[[stage]]\nsteps = 1000\n'
 HEADER = """!INTERFILE :=

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from petgan.image import Image
-from petgan.physics.resampling import coarsened, cropped, resample, to_index, to_lps
+from petgan.core.image import Image
+from petgan.operators.resampling import coarsened, cropped, resample, to_index, to_lps
 
 
 def grid(voxel_mm, shape, rotation=None):

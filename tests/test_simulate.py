@@ -13,9 +13,9 @@ from analytic import stack
 from scipy.integrate import solve_ivp
 from simulated import GEOMETRY, SMALL, as_ellipses, in_lps, misfit, record, refusal, run, stored, write_discs
 
-from petgan.scanners import SCANNERS, find_scanner
+from petgan.core.scanners import SCANNERS, find_scanner
+from petgan.corrections.scan import load_scan
 from petgan.simulation import kinetics
-from petgan.workflows.load import load_scan
 
 SHARP = ("--no-noise", "--psf-fwhm", 0)
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from siemens_scan import BODY, STACK, write_sinogram
 from simulated import GEOMETRY, SMALL, as_ellipses, in_lps, misfit, record, refusal, run, stored, write_discs
 
-from petgan.geometry import Pose
-from petgan.io.stir import write_stir
+from petgan.core.geometry import Pose
+from petgan.core.sinogram import ScanInfo, Sinogram
+from petgan.io.scans.stir import write_stir
 from petgan.simulation.degrade import in_poses
 from petgan.simulation.settings import parse_numbers
-from petgan.sinogram import ScanInfo, Sinogram
 
 EXACT = stack(GEOMETRY, *as_ellipses())
 

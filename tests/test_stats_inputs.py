@@ -4,8 +4,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from petgan.errors import PetganError
-from petgan.workflows.stats_inputs import Reading, name_study
+from petgan.analysis.inputs import Reading, name_study
+from petgan.core.errors import PetganError
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from scipy import ndimage
 from skimage import metrics
 from typer.testing import CliRunner
 
+from petgan.analysis.stats_quality import measure_quality
 from petgan.cli.main import app
 from petgan.io.tables import read_table
-from petgan.workflows.stats_quality import measure_quality
 
 RNG = np.random.default_rng(0)
 TRUTH = (50 * ndimage.gaussian_filter(RNG.normal(size=(20, 24, 44)), 2)).clip(0).astype(np.float32)  # (x, y, z)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from petgan.analysis.atlas import REGIONS, atlas_labels
 from petgan.analysis.registration import find_head
 from petgan.cli.main import app
-from petgan.image import Image
+from petgan.core.image import Image
 from petgan.io.tables import read_table
 
 ATLAS = files("petgan") / "data" / "atlas"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.io.tables import Row, read_label_names, read_table, write_table
 
 CLEAN = [Row("s1", "osem", "all", "value", 1.5), Row("s1", "gan", "all", "value", 2000.25)]

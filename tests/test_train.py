@@ -16,21 +16,21 @@ from tiny_training import compact_recipe, paper_recipe, write_vgg
 from typer.testing import CliRunner
 
 from petgan.cli.main import app
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.networks.weights import load_weights, tensors_sha256
+from petgan.training import run_folder
 from petgan.training.batch import Batch
 from petgan.training.cache import cached
 from petgan.training.loop import Trainer
 from petgan.training.recipe import LOSSES
-from petgan.workflows import run_folder
-from petgan.workflows.recipes import adapt_recipe, open_data, read_recipe
-from petgan.workflows.train import train
+from petgan.training.recipes import adapt_recipe, open_data, read_recipe
+from petgan.training.run import train
 
 # The process kills itself as it is about to take the given step, with no chance to tidy up.
 KILLED_AT_STEP_7 = """
 import os, signal, sys
-from petgan.workflows import run_folder
-from petgan.workflows.train import train
+from petgan.training import run_folder
+from petgan.training.run import train
 run_folder.write_pictures = lambda *_: None
 def kill(done):
     if done > 6.5 / 12:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from petgan.cli.main import app
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.networks import sources
 from petgan.networks.presets import build_generator, network_config
 from petgan.networks.weights import load_weights, read_tensors, save_weights, write_tensors

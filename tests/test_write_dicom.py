@@ -14,13 +14,13 @@ import SimpleITK as sitk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petgan.errors import PetganError
-from petgan.image import to_patient
+from petgan.core.errors import PetganError
+from petgan.core.image import to_patient
+from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io import frame_store
 from petgan.io.dicom import SeriesLabel, nuclide, write_dicom
 from petgan.io.dicom_study import dicom_text, join_study, new_study
 from petgan.io.nifti import nifti_series
-from petgan.sinogram import Correction, ScanInfo
 
 FULL = ScanInfo(
     scanner="Biograph mCT",

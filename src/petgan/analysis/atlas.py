@@ -14,10 +14,10 @@ from scipy import ndimage
 from petgan.analysis.points import index_of, points_of, smooth, voxel_values
 from petgan.analysis.regions import BACKGROUND, Labels
 from petgan.analysis.registration import Template
-from petgan.geometry import Coordinates
-from petgan.image import Image
-from petgan.io.images import read_image
-from petgan.physics.resampling import coarsened
+from petgan.core.geometry import Coordinates
+from petgan.core.image import Image
+from petgan.io.images.registry import read_image
+from petgan.operators.resampling import coarsened
 
 REGIONS = ("caudate", "lentiform", "cerebellum", "parietal", "frontal", "temporal")
 

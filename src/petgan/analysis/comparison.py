@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from petgan.image import Image
+from petgan.core.image import Image
 
 
 def draw_comparison(path: Path, truth: Image, panels: Sequence[tuple[str, str, Image]]) -> None:

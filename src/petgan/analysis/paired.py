@@ -11,8 +11,8 @@ import numpy as np
 from scipy import optimize, special, stats
 
 from petgan.analysis.choices import Alternative
-from petgan.errors import PetganError
-from petgan.geometry import Coordinates
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Coordinates
 from petgan.io.tables import WHOLE, Row
 
 CONFIDENCE = 0.95

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from petgan.geometry import FWHM_PER_SIGMA, Array, Coordinates
-from petgan.image import Image
-from petgan.physics.resampling import to_index, to_lps
+from petgan.core.geometry import FWHM_PER_SIGMA, Array, Coordinates
+from petgan.core.image import Image
+from petgan.operators.resampling import to_index, to_lps
 
 Mask = NDArray[np.bool_]
 

@@ -11,10 +11,10 @@ from skimage.metrics import structural_similarity
 
 from petgan.analysis.choices import Normalisation
 from petgan.analysis.points import Mask, crop
-from petgan.errors import PetganError
-from petgan.geometry import Array
-from petgan.image import Image
-from petgan.physics.resampling import resample_like
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array
+from petgan.core.image import Image
+from petgan.operators.resampling import resample_like
 
 METRICS = ("ssim", "psnr", "rrmse", "rrmse_mean")
 SSIM_WINDOW = 7

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import ndimage
 
 from petgan.analysis.points import crop, transform, voxel_values
-from petgan.geometry import Coordinates
-from petgan.image import Image
+from petgan.core.geometry import Coordinates
+from petgan.core.image import Image
 
 if TYPE_CHECKING:
     from petgan.analysis.registration import Registration

@@ -17,10 +17,10 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from petgan.analysis.points import Mask, interpolate, points_of, smooth, transform
-from petgan.errors import PetganError
-from petgan.geometry import Array, Coordinates
-from petgan.image import Image
-from petgan.physics.resampling import coarsened, cropped
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array, Coordinates
+from petgan.core.image import Image
+from petgan.operators.resampling import coarsened, cropped
 
 MIN_MATCH = 0.5
 MIN_IN_VIEW = 0.25

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from petgan.recon.correction_settings import Artefact, CorrectionOptions, parse_turn
+from petgan.corrections.settings import Artefact, CorrectionOptions, parse_turn
 
 _PANEL = "Artefacts"
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from petgan.workflows.load_options import LoadOptions, Rebinning
+from petgan.io.scans.options import LoadOptions, Rebinning
 
 Command = Callable[..., None]
 

@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 from petgan import __version__
 from petgan.cli import startup
 from petgan.cli.common import PanelledCommand
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.workflows.failures import explain
 
 # Modules of `petgan.cli` with a `register(app)`, in the order of the help page.

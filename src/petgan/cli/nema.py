@@ -11,10 +11,10 @@ import typer
 from petgan.cli.common import Overwrite, console
 from petgan.cli.image_options import FrameOption, Images, Methods, SeriesOption, Subjects
 from petgan.cli.stats import print_table
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 if TYPE_CHECKING:
-    from petgan.workflows.nema_report import NemaImage
+    from petgan.analysis.nema.report import NemaImage
 
 
 def register(app: typer.Typer) -> None:
@@ -62,9 +62,9 @@ def analyse(
 
     Writes report.html, nema.json and nema.csv. Several images appear side by side.
     """
-    from petgan.workflows.nema import NemaOptions, analyse_nema
-    from petgan.workflows.nema_report import labels_of
-    from petgan.workflows.stats_inputs import Reading
+    from petgan.analysis.inputs import Reading
+    from petgan.analysis.nema.report import labels_of
+    from petgan.analysis.nema.run import NemaOptions, analyse_nema
 
     measured = analyse_nema(
         images,
@@ -90,7 +90,7 @@ def _ratio(text: str) -> float:
 
 
 def _centres(texts: list[str]) -> dict[float, list[float]]:
-    from petgan.nema_phantom import SPHERE_DIAMETERS_MM
+    from petgan.core.nema_phantom import SPHERE_DIAMETERS_MM
 
     if texts and not any(":" in text for text in texts):
         if len(texts) != len(SPHERE_DIAMETERS_MM):

@@ -30,7 +30,7 @@ def paper(
     overwrite: Overwrite = False,
 ) -> None:
     """Redo the paper's evaluation on simulated scans, and write one report."""
-    from petgan.workflows.paper.evaluation import evaluate_paper
+    from petgan.paper.evaluation import evaluate_paper
 
     with progress("Simulating and reconstructing") as advance:
         sections = evaluate_paper(

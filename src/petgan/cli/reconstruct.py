@@ -18,9 +18,9 @@ from petgan.cli.correction_options import (
     correction_options,
 )
 from petgan.cli.input_options import with_input_options
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
+from petgan.io.scans.options import LoadOptions
 from petgan.recon.settings import Filter, Method, Settings
-from petgan.workflows.load_options import LoadOptions
 from petgan.workflows.reconstruct_options import ReconstructOptions
 
 if TYPE_CHECKING:

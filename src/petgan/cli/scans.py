@@ -8,7 +8,7 @@ import typer
 
 from petgan.cli.common import Overwrite, console, progress
 from petgan.cli.input_options import GEOMETRY_FLAGS, with_flags, with_input_options
-from petgan.workflows.load_options import LoadOptions
+from petgan.io.scans.options import LoadOptions
 
 Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A header, its data file, list mode, .h5, .npy or .npz.")]
 _UNITS = {"_mm": "mm", "_s": "s", "_deg": "degrees", "_bq": "Bq"}
@@ -54,7 +54,7 @@ def info(
     options: LoadOptions,
 ) -> None:
     """Show what petgan understands of a file. The header is enough."""
-    from petgan.workflows.info import describe_file
+    from petgan.io.scans.info import describe_file
 
     facts = describe_file(file, options)
     if as_json:

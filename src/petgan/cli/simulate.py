@@ -10,7 +10,7 @@ import typer
 
 from petgan.cli.common import Overwrite, console, progress
 from petgan.cli.image_options import FrameOption
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.io.atomic import check_folder
 from petgan.simulation.settings import (
     ArtefactOptions,
@@ -114,7 +114,7 @@ def simulate(
     )
     check_folder(out, overwrite)
     with progress("Simulating") as advance:
-        from petgan.workflows import simulate as workflow
+        from petgan.simulation import run as workflow
 
         record = workflow.simulate(source, out, options, overwrite, advance)
     planes, views, bins = record["geometry"].shape
@@ -193,7 +193,7 @@ def simulate_artefacts(
     )
     check_folder(out, overwrite)
     with progress("Simulating artefacts") as advance:
-        from petgan.workflows import simulate_artefacts as workflow
+        from petgan.simulation import artefacts as workflow
 
         record = workflow.simulate_artefacts(source, out, options, overwrite, advance)
     written = "\n".join(f"Wrote {out / case['folder'] / 'sinogram.hs'}" for case in record["cases"])

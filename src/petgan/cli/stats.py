@@ -13,11 +13,11 @@ import typer
 from petgan.analysis.choices import Alternative, Normalisation, Pairing, Space
 from petgan.cli.common import Overwrite, console, progress
 from petgan.cli.image_options import FrameOption, Images, Methods, SeriesOption, Subjects
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 if TYPE_CHECKING:
+    from petgan.analysis.stats_compare import Family
     from petgan.io.tables import Row
-    from petgan.workflows.stats_compare import Family
 
 _MOST_LINES = 60
 _COLUMNS = ("method", "region", "n", "mean_difference", "p_t", "p_t_holm", "p_wilcoxon", "p_shapiro", "effect_size")
@@ -64,8 +64,8 @@ def roi(
     overwrite: Overwrite = False,
 ) -> None:
     """Measure brain regions, with no MRI: mean, SD, volume, ratio and CNR."""
-    from petgan.workflows.stats_inputs import Reading
-    from petgan.workflows.stats_roi import measure_regions
+    from petgan.analysis.inputs import Reading
+    from petgan.analysis.stats_roi import measure_regions
 
     with progress("Measuring regions") as advance:
         result = measure_regions(
@@ -109,8 +109,8 @@ def quality(
     overwrite: Overwrite = False,
 ) -> None:
     """Measure SSIM, PSNR and rRMSE against a known truth."""
-    from petgan.workflows.stats_inputs import Reading
-    from petgan.workflows.stats_quality import measure_quality
+    from petgan.analysis.inputs import Reading
+    from petgan.analysis.stats_quality import measure_quality
 
     with progress("Comparing with the truth") as advance:
         result = measure_quality(
@@ -147,7 +147,7 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     """Test methods against a reference, paired by subject: t-test, Wilcoxon, Shapiro-Wilk and effect size."""
-    from petgan.workflows.stats_compare import compare_methods, families_of, notes_on
+    from petgan.analysis.stats_compare import compare_methods, families_of, notes_on
 
     mark = {None: None, _Decimal.POINT: ".", _Decimal.COMMA: ","}[decimal]
     comparisons = compare_methods(

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from petgan.cli.common import Device, DeviceName, Overwrite, console, progress
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 Images = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Your own pictures or volumes, as a source.")]
 _SHOWN = {"pixel": "pixel loss", "validation_pixel": "validation", "validation_ssim": "SSIM"}
@@ -46,9 +46,9 @@ def train(
     """Train or fine-tune a network from a recipe. Ctrl-C saves a checkpoint and stops."""
     if recipe is None and not resume:
         raise PetganError("No recipe was given. Give a TOML file or a name, such as fine-tune; or add --resume.")
-    from petgan.workflows import recipes
-    from petgan.workflows.run_folder import read_checkpoint
-    from petgan.workflows.train import train as run_training
+    from petgan.training import recipes
+    from petgan.training.run import train as run_training
+    from petgan.training.run_folder import read_checkpoint
 
     plan = read_checkpoint(output).recipe if recipe is None else recipes.read_recipe(recipe)
     plan = recipes.adapt_recipe(
@@ -103,7 +103,7 @@ def dataset(
     overwrite: Overwrite = False,
 ) -> None:
     """Build a set of training images, and measure its entropy, symmetry, contrast and fractal dimension."""
-    from petgan.workflows.dataset import build_dataset
+    from petgan.training.dataset import build_dataset
 
     with progress("Drawing") as advance:
         summary = build_dataset(output, count, generator or (), images, seed, overwrite, advance)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from petgan.cli.common import console, progress
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 if TYPE_CHECKING:
     from petgan.networks.weights import Model

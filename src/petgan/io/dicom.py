@@ -17,10 +17,10 @@ from pydicom.filewriter import write_data_element
 from pydicom.uid import ExplicitVRLittleEndian, PositronEmissionTomographyImageStorage, generate_uid
 
 from petgan import __version__
-from petgan.errors import PetganError
-from petgan.image import Image
+from petgan.core.errors import PetganError
+from petgan.core.image import Image
+from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io.dicom_study import dicom_text
-from petgan.sinogram import Correction, ScanInfo
 
 MAX_IMAGES = 65535  # Image Index is 16 bits
 FILE_PATTERN = "petgan-[0-9][0-9][0-9][0-9][0-9].dcm"

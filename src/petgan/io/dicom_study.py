@@ -12,7 +12,7 @@ from pathlib import Path
 from pydicom import Dataset, dcmread
 from pydicom.valuerep import DA, TM
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 _ALWAYS = (
     "PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "StudyDate", "StudyTime",

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from petgan.image import Image
+from petgan.core.image import Image
 
 MEMORY_BYTES = 256 * 2**20
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from petgan.errors import PetganError
-from petgan.image import PATIENT_POSITIONS
+from petgan.core.errors import PetganError
+from petgan.core.image import PATIENT_POSITIONS
 
 MAX_HEADER_BYTES = 1 << 20
 _REQUIRED: Any = object()

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 MAX_BYTES = 10_000_000
 SUFFIXES = (".csv", ".tsv", ".txt")

@@ -12,7 +12,7 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Header
 
 from petgan import __version__
-from petgan.image import Image
+from petgan.core.image import Image
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _GZIP = 31  # zlib's window size with a gzip wrapper

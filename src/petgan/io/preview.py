@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image as Picture
 from PIL import ImageDraw, ImageFont
 
-from petgan.geometry import Array
-from petgan.image import Image, ascending
+from petgan.core.geometry import Array
+from petgan.core.image import Image, ascending
 
 _PANEL, _MARGIN, _BAR = 360, 24, 90  # pixels
 # Each view's name and the patient directions at its left, right and top, as radiologists hang them.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io.dicom import nuclide
 from petgan.recon.settings import Method, Settings
-from petgan.sinogram import Correction, ScanInfo
 
 FORMAT_VERSION = 1
 _UNKNOWN = "n/a"

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 MAX_TABLE_BYTES = 100_000_000
 WHOLE = "all"  # the region of a measurement that has none

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.io.atomic import output_file
 
 DEFAULT = "compact"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 _FILE = "model.safetensors"
 _REMEDY = f'Set vgg in the recipe to "timm/vgg19.tv_in1k", "timm/vgg16.tv_in1k", or a folder with their {_FILE}.'

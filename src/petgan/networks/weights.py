@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.networks.presets import Generator, NetworkConfig, build_generator, network_config, preset_of
 from petgan.networks.sources import locate
 

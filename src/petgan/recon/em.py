@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from petgan.physics.noise import Measurement
-from petgan.physics.projector import Resolution, System
+from petgan.operators.planar import Resolution, System
+from petgan.recon.noise import Measurement
 
 _SMALLEST_STEP = 0.02  # a pixel that reached zero could never come back
 _SMALLEST_VALUE = 1e-12  # denormal numbers are slow

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petgan.geometry import Coordinates
-from petgan.physics.projector import System
+from petgan.core.geometry import Coordinates
+from petgan.operators.planar import System
 from petgan.recon.settings import Filter
 
 

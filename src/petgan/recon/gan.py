@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool3d, interpolate, pad
 
-from petgan.geometry import FWHM_PER_SIGMA
+from petgan.core.geometry import FWHM_PER_SIGMA
+from petgan.core.progress import Progress
 from petgan.networks.compact import CELL, CompactGenerator, fixed_latent
-from petgan.physics.blur import separable, smoothing_matrices
-from petgan.physics.noise import Measurement
-from petgan.physics.projector import Resolution, System
+from petgan.operators.blur import separable, smoothing_matrices
+from petgan.operators.planar import Resolution, System
 from petgan.recon.em import OrderedSubsets
+from petgan.recon.noise import Measurement
 from petgan.recon.pieces import overlapping
-from petgan.recon.settings import Progress
 
 # The weights are trained on these inputs: changing any of them means training again.
 SUBSETS = 14

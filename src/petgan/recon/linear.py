@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from petgan.geometry import STILL, Array, Grid, SinogramGeometry
-from petgan.physics.projector import System
-from petgan.physics.support import MARGIN_BINS, Lattice, Support
+from petgan.core.geometry import STILL, Array, Grid, SinogramGeometry
+from petgan.operators.planar import System
+from petgan.operators.support import MARGIN_BINS, Lattice, Support
 from petgan.recon.fbp import filtered_back_projection
 from petgan.recon.settings import Filter
 

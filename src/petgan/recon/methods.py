@@ -12,20 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petgan.errors import PetganError
-from petgan.geometry import STILL, Array, Grid
+from petgan.core.errors import PetganError
+from petgan.core.geometry import STILL, Array, Grid
+from petgan.core.progress import Progress
+from petgan.core.sinogram import Sinogram
+from petgan.corrections.timing import fill_gaps
 from petgan.networks.compact import CompactGenerator
-from petgan.physics.blur import blur
-from petgan.physics.corrections import fill_gaps
-from petgan.physics.noise import Measurement, measure, misfit
-from petgan.physics.projector import Resolution, System, system_for
-from petgan.physics.support import Lattice, Support, find_support, whole_field
+from petgan.operators.blur import blur
+from petgan.operators.planar import Resolution, System, system_for
+from petgan.operators.support import Lattice, Support, find_support, whole_field
 from petgan.recon import gan
 from petgan.recon.em import OrderedSubsets, balance
 from petgan.recon.fbp import filtered_back_projection
+from petgan.recon.noise import Measurement, measure, misfit
 from petgan.recon.pieces import overlapping
-from petgan.recon.settings import Method, Progress, Reconstruction, Settings
-from petgan.sinogram import Sinogram
+from petgan.recon.settings import Method, Reconstruction, Settings
 
 if TYPE_CHECKING:
     from petgan.networks.weights import Model
@@ -124,7 +125,7 @@ def _solve(
         return solver.image
     assert model is not None
     if not isinstance(model.generator, CompactGenerator):
-        from petgan.recon.paper import reconstruct_paper
+        from petgan.recon.direct import reconstruct_paper
 
         volume = reconstruct_paper(sinogram, system.lattice.grid, settings, model)
         return system.unboxed(torch.from_numpy(system.lattice.in_box(volume)).to(system.device)) / measurement.unit

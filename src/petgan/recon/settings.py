@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from petgan.geometry import Array
-
-Progress = Callable[[float], None]  # called with the fraction done
+    from petgan.core.geometry import Array
 
 
 class Method(StrEnum):

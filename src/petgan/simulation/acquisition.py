@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from petgan.errors import PetganError
-from petgan.geometry import STILL, Array, Pose, SinogramGeometry
-from petgan.physics.blur import blur, separable, smoothing_matrices
-from petgan.physics.projector import project
-from petgan.sinogram import Correction, ScanInfo, Sinogram
+from petgan.core.errors import PetganError
+from petgan.core.geometry import STILL, Array, Pose, SinogramGeometry
+from petgan.core.sinogram import Correction, ScanInfo, Sinogram
+from petgan.operators.blur import blur, separable, smoothing_matrices
+from petgan.operators.planar import project
 
 _SCATTER_SIGMA_MM = 50.0
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
-from petgan.geometry import Coordinates
-from petgan.physics.blur import separable, smoothing_matrices
+from petgan.core.geometry import Coordinates
+from petgan.operators.blur import separable, smoothing_matrices
 from petgan.simulation.fields import Axes, open_grid, random_field
 
 BRAIN_CENTRE_LPS_MM = (0.0, 18.0, 12.0)  # in the atlas

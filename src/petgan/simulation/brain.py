@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from petgan.errors import PetganError
-from petgan.geometry import Array, Coordinates, SinogramGeometry
-from petgan.image import Image
-from petgan.physics.resampling import resample
-from petgan.physics.tissues import BONE_PER_MM, WATER_PER_MM
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array, Coordinates, SinogramGeometry
+from petgan.core.image import Image
+from petgan.core.tissues import BONE_PER_MM, WATER_PER_MM
+from petgan.operators.resampling import resample
 from petgan.simulation import kinetics
 from petgan.simulation.anatomy import BRAIN_CENTRE_LPS_MM, Tissue, head
 from petgan.simulation.settings import BrainSettings, Orientation

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from petgan.geometry import Coordinates
-from petgan.image import Image
-from petgan.physics.blur import blur
+from petgan.core.geometry import Coordinates
+from petgan.core.image import Image
+from petgan.operators.blur import blur
 from petgan.simulation.brain import Ball, ball_depth, scatter_balls
 from petgan.simulation.subjects import coverage
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from petgan.geometry import Array, Pose, SinogramGeometry
+from petgan.core.geometry import Array, Pose, SinogramGeometry
 
 
 def count_size(values: Array) -> float | None:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petgan.geometry import Coordinates
-from petgan.physics.blur import separable
+from petgan.core.geometry import Coordinates
+from petgan.operators.blur import separable
 
 Axes = Sequence[Coordinates]  # voxel centres along z, y and x, in mm
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from petgan.geometry import Coordinates
+from petgan.core.geometry import Coordinates
 
 STATIC_FRAME_MIN = (53.0, 60.0)  # the paper's frame, in which contrasts are stated
 _STEP_MIN = 1 / 600

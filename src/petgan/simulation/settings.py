@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 TRUES_PER_PLANE = 400_000
 MOST_COUNTS = 1e13

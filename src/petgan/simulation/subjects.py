@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from petgan import nema_phantom as iq
-from petgan.errors import PetganError
-from petgan.geometry import Array, Coordinates, Grid, SinogramGeometry, centres_mm
-from petgan.image import Image, scanner_affine, to_patient
-from petgan.physics.resampling import resample
-from petgan.physics.rigid import Move
-from petgan.physics.tissues import WATER_PER_MM
+from petgan.core import nema_phantom as iq
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array, Coordinates, Grid, SinogramGeometry, centres_mm
+from petgan.core.image import Image, scanner_affine, to_patient
+from petgan.core.sinogram import ScanInfo
+from petgan.core.tissues import WATER_PER_MM
+from petgan.operators.resampling import resample
+from petgan.operators.rigid import Move
 from petgan.simulation.acquisition import Acquisition, Protocol, acquire
-from petgan.sinogram import ScanInfo
 
 MOST_VOXELS = 200_000_000
 SLICES_PER_PLANE = 2

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 
 def folder_for(identity: object) -> str:

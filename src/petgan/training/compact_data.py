@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from petgan.errors import PetganError
-from petgan.geometry import Array, SinogramGeometry
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array, SinogramGeometry
 from petgan.training.batch import Batch
 from petgan.training.cache import cached, folder_for
 from petgan.training.phantoms import check_mix, choose

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 from petgan.networks.compact import NOISE_CHANNEL, CompactGenerator, fixed_latent
 from petgan.networks.discriminator import PatchDiscriminator
 from petgan.networks.paper import PaperGenerator

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from petgan.geometry import Array
+from petgan.core.geometry import Array
 
 
 def entropy_bits(image: Array) -> float:

@@ -13,8 +13,8 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from petgan.geometry import Array, Coordinates
-from petgan.physics.blur import blur
+from petgan.core.geometry import Array, Coordinates
+from petgan.operators.blur import blur
 from petgan.simulation.anatomy import BRAIN_CENTRE_LPS_MM, Tissue, head
 from petgan.simulation.fields import Axes, open_grid, random_field, random_turn
 

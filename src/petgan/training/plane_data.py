@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from petgan.geometry import Array, SinogramGeometry, centres_mm
+from petgan.core.geometry import Array, SinogramGeometry, centres_mm
 from petgan.networks.configuration import require
-from petgan.physics.blur import blur
-from petgan.physics.reorganisation import SIZE
-from petgan.recon.paper import network_input
+from petgan.operators.blur import blur
+from petgan.operators.reorganisation import SIZE
+from petgan.recon.direct import network_input
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.training.batch import Batch
 from petgan.training.cache import cached, folder_for

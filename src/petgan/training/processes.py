@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, distributed
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 
 @contextmanager

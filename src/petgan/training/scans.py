@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from petgan.geometry import Array, Grid, SinogramGeometry, centres_mm
-from petgan.physics.blur import blur, separable, smoothing_matrices
-from petgan.physics.corrections import fill_gaps
-from petgan.physics.noise import measure
-from petgan.physics.projector import System
-from petgan.physics.tissues import WATER_PER_MM
+from petgan.core.geometry import Array, Grid, SinogramGeometry, centres_mm
+from petgan.core.sinogram import Sinogram
+from petgan.core.tissues import WATER_PER_MM
+from petgan.corrections.timing import fill_gaps
+from petgan.operators.blur import blur, separable, smoothing_matrices
+from petgan.operators.planar import System
 from petgan.recon import gan
 from petgan.recon.methods import lattice_for
+from petgan.recon.noise import measure
 from petgan.simulation.acquisition import Acquisition, Protocol, acquire
 from petgan.simulation.fields import Axes
-from petgan.sinogram import Sinogram
 from petgan.training.phantoms import Phantom, brain, edges, imaged, inserts, log_uniform
 
 PhantomSource = Callable[[Axes, Generator], Phantom]

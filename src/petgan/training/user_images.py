@@ -11,8 +11,8 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from petgan.geometry import Array
-from petgan.image import Image
+from petgan.core.geometry import Array
+from petgan.core.image import Image
 from petgan.simulation.fields import Axes, open_grid, random_field, random_turn
 from petgan.training.phantoms import Phantom
 

@@ -10,13 +10,12 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
+from petgan.core.naming import RECORD
+from petgan.core.progress import Progress, part
 from petgan.io.atomic import check_folder, clear_remains, contents
-from petgan.recon.settings import Progress
 from petgan.workflows.failures import explain
 from petgan.workflows.jobs import Job, Task, plan
-from petgan.workflows.naming import RECORD
-from petgan.workflows.progress import part
 from petgan.workflows.reconstruct import Prepared, engine, prepare, solve
 from petgan.workflows.reconstruct_options import ReconstructOptions
 from petgan.workflows.record import Outcome, Status, update_record

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from petgan import __version__
-from petgan.errors import PetganError
-from petgan.io import hdf5
+from petgan.core.errors import PetganError
+from petgan.core.progress import Progress
+from petgan.core.sinogram import Sinogram
+from petgan.corrections.scan import LoadOptions, Scan, identify, load_scan
+from petgan.corrections.timing import fill_gaps, missing, noted
 from petgan.io.atomic import output_file
-from petgan.io.stir import write_stir
-from petgan.physics.corrections import fill_gaps, missing, noted
-from petgan.physics.reorganisation import reorganise as reorganise_stack
-from petgan.recon.settings import Progress
-from petgan.sinogram import Sinogram
-from petgan.workflows.load import LoadOptions, Scan, identify, load_scan
+from petgan.io.scans import hdf5
+from petgan.io.scans.stir import write_stir
+from petgan.operators.reorganisation import reorganise as reorganise_stack
 
 _HDF5 = (".h5", ".hdf5")
 
@@ -119,7 +119,7 @@ def reorganise_scan(
     progress: Progress | None = None,
 ) -> Converted:
     """Write the paper's 256 x 256 sinograms as HDF5, and a picture of the steps beside it."""
-    from petgan.io.steps_picture import draw_steps
+    from petgan.simulation.steps_picture import draw_steps
 
     path, output, options = Path(path), Path(output), options or LoadOptions()
     if output.suffix.lower() not in _HDF5:

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from petgan.analysis.comparison import draw_comparison
-from petgan.analysis.tuning import tune
-from petgan.geometry import Array
-from petgan.image import Image
+from petgan.core.geometry import Array
+from petgan.core.image import Image
+from petgan.core.progress import Progress, part
+from petgan.core.scanners import find_scanner
 from petgan.io.atomic import output_folder
 from petgan.io.nifti import write_nifti
-from petgan.io.stir import write_stir
-from petgan.recon.settings import Method, Progress, Settings
-from petgan.scanners import find_scanner
+from petgan.io.scans.stir import write_stir
+from petgan.recon.settings import Method, Settings
+from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
 from petgan.simulation.subjects import Subject
-from petgan.workflows.progress import part
 from petgan.workflows.reconstruct import engine, prepare, solve
 from petgan.workflows.reconstruct_options import ReconstructOptions
 

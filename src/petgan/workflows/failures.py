@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
 
 
 def explain(error: BaseException) -> str:

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from petgan import __version__
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
+from petgan.core.naming import distinct_subjects, folder_name
+from petgan.corrections.scan import identify
 from petgan.io.manifest import SUFFIXES, read_manifest
 from petgan.networks.sources import shipped_weights
-from petgan.workflows.load import identify
-from petgan.workflows.naming import distinct_subjects, folder_name
 from petgan.workflows.reconstruct_options import ReconstructOptions
 from petgan.workflows.record import read_record
 

@@ -13,26 +13,26 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydicom import Dataset
 
-from petgan.device import choose_device
-from petgan.errors import PetganError
-from petgan.geometry import Grid
-from petgan.image import to_patient
+from petgan.core.device import choose_device
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Grid
+from petgan.core.image import to_patient
+from petgan.core.naming import default_subject
+from petgan.core.progress import Progress, part
+from petgan.core.sinogram import ScanInfo, Sinogram
+from petgan.corrections.scan import Scan, Totals, identify, load_scan
+from petgan.corrections.settings import MOTION_FRAME_S
 from petgan.io.dicom import check_size
 from petgan.io.dicom_study import join_study, new_study
 from petgan.io.frame_store import FrameStore
-from petgan.physics.beds import stitch_beds
-from petgan.recon.correction_settings import MOTION_FRAME_S
-from petgan.recon.settings import Method, Progress, Settings
-from petgan.sinogram import ScanInfo, Sinogram
-from petgan.workflows.load import Scan, Totals, identify, load_scan
-from petgan.workflows.naming import default_subject
-from petgan.workflows.progress import part
+from petgan.recon.beds import stitch_beds
+from petgan.recon.settings import Method, Settings
 from petgan.workflows.reconstruct_options import ReconstructOptions, uses
 from petgan.workflows.result import Result
 
 if TYPE_CHECKING:
+    from petgan.corrections.artefacts import Corrected, Mapped
     from petgan.networks.weights import Model
-    from petgan.workflows.correct import Corrected, Mapped
 
 MAX_VOXELS = 400_000_000  # in one frame
 UNKNOWN_PSF_BINS = 1.5  # cautious, as too wide a kernel rings
@@ -83,7 +83,7 @@ def prepare(source: Path, options: ReconstructOptions, progress: Progress | None
     frames: Scan | Mapped = scan
     corrected, samples = None, sorted({scan.reference, len(scan) - 1})
     if correcting:
-        from petgan.workflows.correct import Mapped, correct
+        from petgan.corrections.artefacts import Mapped, correct
 
         if len(typical) > 1:
             raise PetganError(f"{source}: --correct works on one bed position. Reconstruct the beds one by one.")

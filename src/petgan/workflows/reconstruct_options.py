@@ -7,10 +7,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from petgan.errors import PetganError
-from petgan.recon.correction_settings import CorrectionOptions
+from petgan.core.errors import PetganError
+from petgan.corrections.settings import CorrectionOptions
+from petgan.io.scans.options import LoadOptions
 from petgan.recon.settings import Filter, Method, Settings
-from petgan.workflows.load_options import LoadOptions
 
 # Field: its flag, and the lowest and highest values that make sense.
 _RANGES = {

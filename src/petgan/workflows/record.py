@@ -9,10 +9,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from petgan.errors import PetganError
+from petgan.core.errors import PetganError
+from petgan.core.naming import RECORD
 from petgan.io.atomic import output_file
 from petgan.io.tables import write_csv
-from petgan.workflows.naming import RECORD
 
 VERSION = 1
 _COLUMNS = ("subject", "method", "status", "misfit", "folder", "source", "message", "record_version")

@@ -13,20 +13,20 @@ import numpy as np
 from pydicom import Dataset
 
 from petgan import __version__
-from petgan.image import Image
+from petgan.core.image import Image
+from petgan.core.sinogram import ScanInfo
+from petgan.corrections.scan import Totals
+from petgan.corrections.timing import missing
 from petgan.io.atomic import output_folder
 from petgan.io.dicom import FILE_PATTERN, SeriesLabel, write_dicom
 from petgan.io.nifti import nifti_series
 from petgan.io.preview import write_preview
 from petgan.io.sidecar import write_sidecar
-from petgan.physics.corrections import missing
 from petgan.recon.settings import Method, Settings
-from petgan.sinogram import ScanInfo
-from petgan.workflows.load import Totals
 from petgan.workflows.reconstruct_options import ReconstructOptions, uses
 
 if TYPE_CHECKING:
-    from petgan.workflows.correct import Corrected
+    from petgan.corrections.artefacts import Corrected
 
 # What an earlier result may have left that this one does not replace by name.
 _STALE = (f"dicom/{FILE_PATTERN}", "attenuation_map.nii.gz", "attenuation_map.png", "motion.csv", "motion.png")

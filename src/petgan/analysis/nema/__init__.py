@@ -1,0 +1,1 @@
+"""The NEMA image-quality phantom."""

@@ -1,0 +1,1 @@
+"""Frozen values that carry their geometry: scanners, projection data and images."""

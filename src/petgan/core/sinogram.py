@@ -1,0 +1,82 @@
+"""A stack of direct sinograms, and what is known of the scan behind it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from enum import StrEnum
+
+import numpy as np
+
+from petgan.core.geometry import STILL, Array, Pose, SinogramGeometry
+
+
+class Correction(StrEnum):
+    RANDOMS = "randoms"
+    NORMALISATION = "normalisation"
+    ATTENUATION = "attenuation"
+    SCATTER = "scatter"
+    DEAD_TIME = "dead time"
+    DECAY = "decay"
+    FRAME_LENGTH = "frame length"
+    CALIBRATION = "calibration"
+    MOTION = "motion"
+
+
+@dataclass(frozen=True)
+class ScanInfo:
+    """Facts about one frame. None means that the source does not say."""
+
+    scanner: str | None = None
+    resolution_fwhm_mm: float | None = None
+    patient_position: str = "HFS"  # a DICOM Patient Position term
+    # Where the centre of the stack lies in patient coordinates, given the bed's position.
+    centre_lps_mm: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    scan_start: datetime | None = None
+    frame_start_s: float | None = None  # after `scan_start`
+    duration_s: float | None = None
+    isotope: str | None = None
+    half_life_s: float | None = None
+    branching_fraction: float | None = None
+    tracer: str | None = None
+    injected_bq: float | None = None
+    injection_time: datetime | None = None
+    decay_factor: float | None = None  # the factor applied, which refers activity to `scan_start`
+    corrections: frozenset[Correction] = frozenset()  # all that `Sinogram.corrected` includes
+    units: str = "proportional counts"  # or "Bq/mL"
+    notes: tuple[str, ...] = ()  # steps taken and assumptions made, for the summary and the sidecar
+
+
+@dataclass(frozen=True, eq=False)
+class Sinogram:
+    """Data of shape (planes, views, bins), with their pending corrections kept apart for the noise model.
+
+    Line integrals of the image, in mm, reproduce `(values - background) * multiplier`.
+    Both terms broadcast against `values`. A multiplier of 0 marks a dead bin.
+    """
+
+    values: Array
+    geometry: SinogramGeometry
+    info: ScanInfo = field(default_factory=ScanInfo)
+    multiplier: Array | None = None
+    background: Array | None = None
+    poses: tuple[Pose, ...] = STILL  # known motion, which the iterative methods model
+
+    def __post_init__(self) -> None:
+        if self.values.shape != self.geometry.shape:
+            raise ValueError(f"values of shape {self.values.shape} on a geometry of {self.geometry.shape}")
+
+    @property
+    def corrected(self) -> Array:
+        trues = self.values if self.background is None else self.values - self.background
+        return np.asarray(trues if self.multiplier is None else trues * self.multiplier, np.float32)
+
+    def slab(self, first: int, stop: int) -> Sinogram:
+        """A view of planes `first` up to `stop`. The scan's facts, its position included, stay as they are."""
+        values, multiplier, background = (
+            None if array is None else np.broadcast_to(array, self.geometry.shape)[first:stop]
+            for array in (self.values, self.multiplier, self.background)
+        )
+        assert values is not None
+        geometry = replace(self.geometry, planes=len(values))
+        return replace(self, values=values, geometry=geometry, multiplier=multiplier, background=background)

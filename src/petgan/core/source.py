@@ -1,0 +1,69 @@
+"""One frame of one bed as the scanner stored it, before corrections and rebinning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+import numpy as np
+
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array, Coordinates
+from petgan.core.scanners import Scanner
+from petgan.core.segments import Layout, Reader
+from petgan.core.sinogram import ScanInfo
+
+
+@dataclass(frozen=True, eq=False)
+class Delayeds:
+    """All that the randoms estimate needs of the delayed counts: their two margins."""
+
+    per_plane: Coordinates  # in stored order
+    pattern: Coordinates  # (views, bins)
+
+    def summed(self, layout: Layout, target: Layout) -> Delayeds:
+        if target.segments == layout.segments:
+            return self
+        per_plane = np.bincount(layout.plane_map(target), self.per_plane, target.planes)
+        return Delayeds(per_plane.astype(np.float64), self.pattern)
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    layout: Layout
+    prompts: Reader  # summed over TOF bins
+    delayeds: Delayeds | None = None
+    blocks: int = 1  # how many TOF bins the file really held
+
+
+class PlaneSums(Enum):
+    """What the file says of the ring pairs in its planes."""
+
+    EVEN = auto()  # all planes are equally efficient
+    RING_PAIRS = auto()  # planes sum the ring pairs of their segment
+    REBINNED = auto()  # a Siemens stack that may sum all ring pairs, hold segment 0 alone, or be an average
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    path: Path
+    layout: Layout
+    info: ScanInfo
+    read: Callable[[Layout], Counts]  # sums the planes into any layout that holds `layout`
+    scanner: Scanner | None = None
+    tof_bins: int = 1
+    plane_sums: PlaneSums = PlaneSums.EVEN
+    span: int = 1
+    listmode: bool = False
+    imported: bool = False
+    kept: float = 1.0  # the fraction of events that `read` keeps
+    obstacles: tuple[str, ...] = ()  # why it cannot be reconstructed, with the remedies
+    # The multiplier and background that come with the data, as in `Sinogram`.
+    terms: Callable[[], tuple[Array | None, Array | None]] | None = None
+
+    def usable(self) -> Source:
+        if self.obstacles:
+            raise PetganError(f"{self.path}: {self.obstacles[0]}")
+        return self

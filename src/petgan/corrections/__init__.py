@@ -1,0 +1,1 @@
+"""From stored counts to data that a method can take."""

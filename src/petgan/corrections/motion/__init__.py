@@ -1,0 +1,1 @@
+"""Head motion, found in the emission data."""

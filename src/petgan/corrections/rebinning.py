@@ -1,0 +1,170 @@
+"""Fourier rebinning (Defrise et al., IEEE Trans Med Imaging 16:145, 1997), and its inverse for attenuation.
+
+Over a whole turn, the frequency (k, w) of a sinogram comes from the distance k / w along the line. A tilted line
+is there `slope * k / w` away from its mid-point, so that frequency belongs to another direct plane. On bins that
+are not arc-corrected, the wider spacing and the steeper tilt cancel, and the same shift holds with no resampling.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from petgan.core.geometry import Array, SinogramGeometry
+from petgan.core.segments import Layout, Reader, Segment
+from petgan.operators.support import DIRECTIONS_RAD, Support
+
+Spectrum = NDArray[np.complex64]
+_LOW_INDEX = 2  # up to this frequency index on both axes, the distance is not defined well enough
+_WORKERS = min(os.cpu_count() or 1, 4)
+
+
+def mirrored(values: Array) -> Array:
+    """The half turn that follows: bins reflected about the axis. Bin 0 of an even count stands in for its partner."""
+    bins = values.shape[-1]
+    return values[..., ::-1] if bins % 2 else np.concatenate([values[..., :1], values[..., :0:-1]], -1)
+
+
+def cos_tilt(layout: Layout, segment: Segment) -> float:
+    """A tilted line runs further through the object than a direct one, by the inverse of this."""
+    return 1 / math.hypot(1, layout.slope(segment))
+
+
+def _in_batches(work: Callable[[slice], None], planes: int) -> None:
+    """Few planes at a time stay in the cache, and threads share them out."""
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        list(pool.map(work, (slice(first, first + 2) for first in range(0, planes, 2))))
+
+
+@dataclass(frozen=True, eq=False)
+class _Frequencies:
+    """The frequencies of a whole turn, the low ones first and then by distance, so that equal shifts are slices."""
+
+    geometry: SinogramGeometry
+    order: NDArray[np.intp]
+    low: int
+    distance_mm: NDArray[np.float64]  # of those after the low ones
+
+    @classmethod
+    def of(cls, geometry: SinogramGeometry, low_index: int) -> _Frequencies:
+        k = np.fft.fftfreq(2 * geometry.views, 0.5 / geometry.views)[:, None]
+        index = np.arange(geometry.bins // 2 + 1)
+        distance_mm = k / (2 * np.pi * np.maximum(index, 1e-9) / (geometry.bins * geometry.bin_mm))
+        # What no object in the field produces is noise. It stays unshifted, which keeps the noise white.
+        distance_mm[np.abs(distance_mm) > geometry.bins / 2 * geometry.bin_mm] = 0
+        low = (np.abs(k) <= low_index) & (index <= low_index)
+        order = np.argsort(np.where(low, -np.inf, distance_mm), axis=None, kind="stable")
+        return cls(geometry, order, int(low.sum()), distance_mm.ravel()[order[low.sum() :]])
+
+    def forward(self, half_turn: Array, opposite: Array, weight: Array, out: Spectrum) -> Spectrum:
+        """The weighted spectra of the planes, in the first rows of `out`."""
+
+        def transform(planes: slice) -> None:
+            turn = np.concatenate([half_turn[planes], mirrored(opposite[planes])], 1)
+            turn *= weight[planes, :, None]
+            spectrum = np.fft.rfft2(turn, norm="ortho")  # with other norms NumPy works in double precision
+            spectrum.reshape(len(turn), -1).take(self.order, 1, out[: len(half_turn)][planes], "clip")
+
+        _in_batches(transform, len(half_turn))
+        return out[: len(half_turn)]
+
+    def inverse(self, spectrum: Spectrum) -> tuple[Array, Array]:
+        """The first half turn, and the second mirrored onto it."""
+        (_, views, bins), natural = self.geometry.shape, np.argsort(self.order)
+        first, second = np.empty((2, len(spectrum), views, bins), np.float32)
+
+        def transform(planes: slice) -> None:
+            ordered = spectrum[planes].take(natural, 1, mode="clip").reshape(-1, 2 * views, bins // 2 + 1)
+            turn = np.asarray(np.fft.irfft2(ordered, (2 * views, bins), norm="ortho"), np.float32)
+            first[planes], second[planes] = turn[:, :views], mirrored(turn[:, views:])
+
+        _in_batches(transform, len(spectrum))
+        return first, second
+
+    def shifts(self, slope: float) -> Iterator[tuple[slice, int]]:
+        """Runs of frequencies, and the whole planes by which they move."""
+        planes = np.rint(-slope * self.distance_mm / self.geometry.plane_mm).astype(int)
+        starts = [0, *(np.flatnonzero(np.diff(planes)) + 1)]
+        for start, stop in zip(starts, [*starts[1:], len(planes)], strict=True):
+            if stop > start:
+                yield slice(self.low + start, self.low + stop), int(planes[start])
+
+
+def is_symmetric(layout: Layout) -> bool:
+    return all(segment.opposite in layout.segments for segment in layout.segments)
+
+
+def fourier_rebin(layout: Layout, read: Reader, weigh: Reader) -> Array:
+    """Direct planes from fully corrected segments without gaps. `weigh` gives each plane's inverse variance.
+
+    Each frequency goes to its nearest plane. Opposite segments round in opposite ways, so that moves nothing; it
+    blurs less than sharing between two planes, and leaves the noise of neighbouring planes independent.
+    """
+    geometry = layout.geometry
+    frequencies = _Frequencies.of(geometry, _LOW_INDEX)
+    total = np.zeros((geometry.planes, len(frequencies.order)), np.complex64)
+    weights, scratch = np.zeros(total.shape, np.float32), np.empty_like(total)
+    for segment in (segment for segment in layout.segments if segment.ring_difference >= 0):
+        values = read(segment)
+        opposite = read(segment.opposite) if segment.ring_difference else values
+        # A pair of segments gives each half turn its own data. Segment 0 gives both the same.
+        weight = weigh(segment) + (weigh(segment.opposite) if segment.ring_difference else 0)
+        weight = np.broadcast_to(weight.mean((1, 2))[:, None], (segment.planes, 1))
+        spectrum = frequencies.forward(values, opposite, weight, scratch)
+        slope, at = layout.slope(segment), layout.positions(segment)
+        nearly_direct = segment.ring_difference <= 1 or slope * geometry.field_radius_mm <= 2 * geometry.plane_mm
+        low, share = slice(frequencies.low), np.float32(1 if nearly_direct else 1e-4)
+        total[at, low] += share * spectrum[:, low]
+        weights[at, low] += share * weight
+        for run, shift in frequencies.shifts(slope if segment.ring_difference > 1 else 0):
+            into = np.arange(geometry.planes)[at] + shift
+            kept = np.flatnonzero((into >= 0) & (into < geometry.planes))
+            if len(kept):
+                rows, planes = slice(kept[0], kept[-1] + 1), slice(into[kept[0]], into[kept[-1]] + 1, at.step)
+                total[planes, run] += spectrum[rows, run]
+                weights[planes, run] += weight[rows]
+    total *= np.divide(1, weights, out=weights, where=weights > 0)
+    first, second = frequencies.inverse(total)
+    first += second
+    first /= 2
+    return first
+
+
+def missing_lines(geometry: SinogramGeometry, support: Support) -> NDArray[np.bool_]:
+    """The (views, bins) that pass the activity by. FORE's approximation would leak up to 1 % of it into them."""
+    ahead_mm, behind_mm = (
+        np.interp(geometry.angles_rad + turn, DIRECTIONS_RAD, support.reach_mm, period=2 * np.pi)[:, None]
+        for turn in (0, np.pi)
+    )
+    spare_mm = 0.02 * max(support.reach_mm) + 2 * geometry.bin_mm  # the outline bulges between its known sides
+    return (geometry.s_mm > ahead_mm + spare_mm) | (geometry.s_mm < -behind_mm - spare_mm)
+
+
+def tilted(layout: Layout, direct: Array) -> Reader:
+    """Line integrals along every segment from the direct ones. The object goes on beyond the end planes."""
+    if not layout.is_3d:
+        return lambda segment: direct
+    frequencies, count = _Frequencies.of(layout.geometry, 0), layout.geometry.planes
+    spectrum = np.empty((count, len(frequencies.order)), np.complex64)
+    frequencies.forward(direct, direct, np.ones((count, 1), np.float32), spectrum)
+    pair: dict[Segment, Array] = {}
+
+    def read(segment: Segment) -> Array:
+        at = layout.positions(segment)
+        if not segment.ring_difference:
+            return direct[at]
+        if segment not in pair:
+            moved = spectrum[at].copy()
+            for run, shift in frequencies.shifts(layout.slope(segment)):
+                moved[:, run] = spectrum[np.clip(np.arange(count)[at] + shift, 0, count - 1), run]
+            pair.clear()
+            pair[segment], pair[segment.opposite] = frequencies.inverse(moved)
+        return pair[segment] / np.float32(cos_tilt(layout, segment))
+
+    return read

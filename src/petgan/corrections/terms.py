@@ -1,0 +1,198 @@
+"""The correction files of one frame and bed, checked against the scan and brought to its planes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array, SinogramGeometry
+from petgan.core.segments import Layout, Reader, Segment
+from petgan.core.sinogram import Correction
+from petgan.core.source import PlaneSums, Source
+from petgan.corrections.timing import reciprocal
+from petgan.io.scans.correction_files import DebugFolder, Term, bare_term, read_terms
+from petgan.io.scans.options import LoadOptions
+
+_DEBUG_FILES = {"norm": "norm3d_{:02d}.a", "acf": "acf_{:02d}.a", "randoms": "smoothed_rand_{:02d}.s"}
+_CORRECTS = {
+    "norm": {Correction.NORMALISATION},
+    "acf": {Correction.ATTENUATION},
+    "mu_map": {Correction.ATTENUATION},
+    "background": {Correction.RANDOMS, Correction.SCATTER},
+    "randoms": {Correction.RANDOMS},
+    "scatter": {Correction.SCATTER},
+    "normalised_scatter": {Correction.SCATTER},
+}
+IN_COUNTS = ("background", "randoms", "scatter")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a source stands in its scan, for corrections that come as a set."""
+
+    index: int = 0
+    sources: int = 1
+    bed: int = 0
+    beds: int = 1
+
+
+def check_once(source: Source, options: LoadOptions) -> None:
+    """Refuse an option whose correction the data already hold, or that comes too late."""
+    done = source.info.corrections
+    for name, corrects in _CORRECTS.items():
+        if not (path := getattr(options, name, None)):
+            continue
+        flag = "--" + name.replace("_", "-")
+        if twice := sorted(corrects & done):
+            other = ", or give --randoms or --scatter alone" if name == "background" else ""
+            raise PetganError(f"{source.path}: already corrected for {twice[0]}. Leave out {flag}{other}.")
+        if name in IN_COUNTS and (scaled := sorted(done - _CORRECTS["background"])):
+            raise PetganError(
+                f"{path}: is in counts, but the scan is already corrected for {scaled[0]}. Give raw data."
+            )
+    if options.e7_folder and done:
+        raise PetganError(f"{source.path}: already corrected for {min(done)}. Give --e7-folder the raw sinogram.")
+    if options.ring_pairs and Correction.NORMALISATION in done:
+        raise PetganError(f"{source.path}: already normalised, which covers the ring pairs. Leave out --ring-pairs.")
+    if source.imported and source.terms and (options.norm or options.e7_folder or options.ring_pairs):
+        raise PetganError(f"{source.path}: its efficiencies were settled on import. Give that option to petgan import.")
+    if options.calibration and Correction.CALIBRATION in done:
+        raise PetganError(f"{source.path}: already calibrated. Leave out --calibration.")
+
+
+def _pick(name: str, terms: list[Term], place: Place) -> Term:
+    if len(terms) == place.sources:
+        return terms[place.index]
+    if name not in IN_COUNTS and len(terms) == place.beds:
+        return terms[place.bed]
+    if name == "norm" and len(terms) == 1:
+        return terms[0]
+    each = "frame and bed" if name in IN_COUNTS else "bed"
+    raise PetganError(f"{terms[0].path}: --{name} needs a data set for each {each} of the scan. List them in a .mhdr.")
+
+
+def _debug_terms(source: Source, options: LoadOptions, place: Place, given: set[Correction]) -> dict[str, Term]:
+    assert options.e7_folder
+    folder = DebugFolder(options.e7_folder, 0 if source.listmode else place.index)
+    paths: dict[str, Path | None] = {name: folder.file(pattern) for name, pattern in _DEBUG_FILES.items()}
+    paths["normalised_scatter"] = folder.scatter
+    if not any(paths.values()):
+        raise PetganError(f"{folder.path}: it has no norm3d_{folder.index:02d}.a or the like. Run e7-tools with -d.")
+    if source.listmode and options.frames:  # those two belong to e7's frame, not to these
+        paths |= {"randoms": None, "normalised_scatter": None}
+    return {name: bare_term(path, source) for name, path in paths.items() if path and not _CORRECTS[name] & given}
+
+
+def find_terms(source: Source, options: LoadOptions, place: Place) -> dict[str, Term]:
+    """By the names of `_CORRECTS`. A file that is named outright wins over the debug folder's."""
+    named = {name: path for name in ("norm", "acf", *IN_COUNTS) if (path := getattr(options, name))}
+    terms = {name: _pick(name, read_terms(path, source, options), place) for name, path in named.items()}
+    if "scatter" in terms and Correction.ATTENUATION in terms["scatter"].corrections:
+        raise PetganError(f"{options.scatter}: this scatter is corrected for attenuation. Give it in counts.")
+    if "scatter" in terms and Correction.NORMALISATION in terms["scatter"].corrections:
+        terms["normalised_scatter"] = terms.pop("scatter")
+    if options.e7_folder:
+        terms |= _debug_terms(source, options, place, corrected_by([*terms, *["mu_map"] * bool(options.mu_map)]))
+    if (scatter := terms.get("normalised_scatter")) and "norm" not in terms:
+        raise PetganError(f"{scatter.path}: this scatter is normalised, so the norm is needed too. Give --norm.")
+    return terms
+
+
+def corrected_by(names: Iterable[str]) -> set[Correction]:
+    return {kind for name in names for kind in _CORRECTS[name]}
+
+
+def working_layout(source: Source, terms: dict[str, Term]) -> Layout:
+    """The planes in which to correct: the scan's, unless a correction has a wider span or they fill the memory."""
+    layout = source.layout
+    for term in terms.values():
+        if layout.is_3d and term.layout.is_3d and not set(layout.segments) <= set(term.layout.segments):
+            layout = replace(layout, segments=term.layout.segments) if term.layout.holds(layout) else layout
+    unhindered = layout is source.layout and (source.listmode or not terms)
+    if unhindered and layout.planes > 2000 and source.span == 1 and source.plane_sums == PlaneSums.RING_PAIRS:
+        return layout.spanned(source.scanner.span if source.scanner else 11)
+    return layout
+
+
+def _same_bins(first: SinogramGeometry, second: SinogramGeometry) -> bool:
+    return first.bins == second.bins and np.allclose(first.s_mm, second.s_mm, rtol=0.025)
+
+
+def _mismatch(term: Term, layout: Layout) -> PetganError:
+    def sampling(of: Layout) -> str:
+        shape = f"{of.planes} x {of.geometry.views} x {of.geometry.bins} bins of {of.geometry.bin_mm:.3g} mm"
+        return shape + ("" if of.geometry.arc_radius_mm else ", arc-corrected")
+
+    return PetganError(
+        f"{term.path}: it has {sampling(term.layout)}, and the scan {sampling(layout)}. Give this scan's correction."
+    )
+
+
+def summed_to(term: Term, layout: Layout, read: Reader) -> Reader:
+    """An additive quantity, counts or efficiency, in the segments of `layout`."""
+    own = term.layout
+    if own.geometry.shape != layout.geometry.shape or not _same_bins(own.geometry, layout.geometry):
+        raise _mismatch(term, layout)
+    if not own.is_3d and not layout.is_3d:
+        return lambda segment: read(own.segments[0])
+    if set(layout.segments) <= set(own.segments):
+        return read
+    if own.is_3d and layout.holds(own):
+        return own.summed(read, layout)
+    raise _mismatch(term, layout)
+
+
+def norm_efficiency(term: Term, layout: Layout) -> Reader:
+    def efficiency(segment: Segment) -> Array:
+        norm = term.read(segment) / np.float32(term.blocks)
+        sample = norm.ravel()[:: max(norm.size // 10_007, 1)]
+        usual = np.percentile(sample[sample > 0], 25) if (sample > 0).any() else 1
+        return reciprocal(np.where(norm > 1e6 * usual, np.float32(0), norm))  # STIR marks dead bins with huge values
+
+    return summed_to(term, layout, efficiency)
+
+
+def _on_bins(values: Array, own: SinogramGeometry, wanted: SinogramGeometry) -> Array:
+    if _same_bins(own, wanted):
+        return values
+    weights = [np.interp(wanted.s_mm, own.s_mm, unit, 0, 0) for unit in np.eye(own.bins)]
+    return values @ np.array(weights, np.float32)
+
+
+def acf_logarithms(term: Term, layout: Layout) -> Reader:
+    """Line integrals of mu. Factors of other bins are interpolated, and those of direct planes alone are tilted."""
+    from petgan.corrections.rebinning import tilted
+
+    own = term.layout
+    if own.geometry.shape[:2] != layout.geometry.shape[:2]:
+        raise _mismatch(term, layout)
+
+    def logarithm(segment: Segment) -> Array:
+        factors = term.read(segment) / np.float32(term.blocks)
+        if np.mean((factors > 0) & (factors < 0.95)) > 0.02 and np.mean(factors > 1.05) < 0.02:
+            raise PetganError(f"{term.path}: its values are below 1, so they attenuate. Give --acf their reciprocals.")
+        if factors.max() > 1e9 or factors.max() <= 0:
+            raise PetganError(f"{term.path}: its values are no attenuation correction factors. Check the option.")
+        return _on_bins(np.log(np.where(factors > 0, factors, np.float32(1))), own.geometry, layout.geometry)
+
+    if own.is_3d and layout.is_3d and set(layout.segments) <= set(own.segments):
+        return logarithm
+    central = replace(own, segments=tuple(s for s in own.segments if abs(s.ring_difference) <= 1))
+    whole = own.direct.segments[0]
+    ones = central.summed(lambda segment: np.ones((segment.planes, 1, 1), np.float32), own.direct)
+    return tilted(layout, central.summed(logarithm, own.direct)(whole) * reciprocal(ones(whole)))
+
+
+def normalised_scatter(term: Term, layout: Layout) -> Reader:
+    """Each direct plane serves all segments at its axial position."""
+    if term.layout.is_3d:
+        return summed_to(term, layout, term.read)
+    if term.layout.geometry.shape != layout.geometry.shape or not _same_bins(term.layout.geometry, layout.geometry):
+        raise _mismatch(term, layout)
+    direct = cache(lambda: term.read(term.layout.segments[0]))
+    return lambda segment: direct()[layout.positions(segment)]

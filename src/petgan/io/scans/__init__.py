@@ -1,0 +1,1 @@
+"""Readers of sinograms, list mode and correction files."""

@@ -1,0 +1,233 @@
+"""petgan's own sinogram file. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
+from datetime import datetime
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array, SinogramGeometry
+from petgan.core.image import PATIENT_POSITIONS
+from petgan.core.overrides import Overrides
+from petgan.core.segments import Layout
+from petgan.core.sinogram import Correction, ScanInfo, Sinogram
+from petgan.core.source import Counts, Source
+from petgan.io.scans import keys as scan_keys
+from petgan.io.scans.blocks import check_sizes, check_values
+from petgan.operators.reorganisation import Reorganised, fold, folded_geometry
+
+FORMAT, VERSION = "petgan sinogram", 1
+_TERMS = ("multiplier", "background")
+_PER_PLANE = "_per_plane"
+_TEXTS = ("scanner", "patient_position", "isotope", "tracer", "units")
+_MOMENTS = ("scan_start", "injection_time")
+
+
+def is_hdf5(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(8) == b"\x89HDF\r\n\x1a\n" or path.suffix.lower() in (".h5", ".hdf5")
+
+
+def _attributes(geometry: SinogramGeometry, info: ScanInfo) -> dict[str, Any]:
+    values = asdict(geometry) | {field.name: getattr(info, field.name) for field in fields(info)}
+    values |= {name: values[name].isoformat() for name in _MOMENTS if values[name]}
+    values |= {"corrections": json.dumps(sorted(info.corrections)), "notes": json.dumps(info.notes)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _deflated(plane: Array) -> bytes:
+    """What HDF5's shuffle and gzip filters would store. Coding only runs is faster, and suits sinograms."""
+    packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    return packer.compress(plane.ravel().view(np.uint8).reshape(-1, 4).T.tobytes()) + packer.flush()
+
+
+def _factors(values: Array) -> tuple[Array, Array] | None:
+    """One pattern and a factor for each plane, if their product is the array. Raw scans' terms mostly are."""
+    totals = values.sum((1, 2), dtype=np.float64, keepdims=True)
+    if len(values) == 1 or values[0].size == 1 or totals.max() <= 0:
+        return None
+    pattern, per_plane = values[totals.argmax()], (totals / totals.max()).astype(np.float32)
+    for plane, factor in zip(values, per_plane, strict=True):
+        if (np.abs(plane - factor * pattern) > 1e-6 * np.abs(plane)).any():
+            return None
+    return pattern[None], per_plane
+
+
+def _store(group: Any, name: str, array: Array) -> None:
+    values = np.asarray(array, "<f4").reshape((1,) * (3 - np.ndim(array)) + np.shape(array))
+    if name in _TERMS and (factors := _factors(values)):
+        values, group[name + _PER_PLANE] = factors
+    if values[0].size == 1:
+        group[name] = values
+        return
+    chunks = (1, *values.shape[1:])
+    dataset = group.create_dataset(name, values.shape, "<f4", chunks=chunks, compression="gzip", shuffle=True)
+    with ThreadPoolExecutor(4) as pool:
+        for index, packed in enumerate(pool.map(_deflated, values)):
+            dataset.id.write_direct_chunk((index, 0, 0), packed)
+
+
+class Writer:
+    """Takes one stack at a time, so that a long scan need not fit in memory."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def _group(self, frame: int, bed: int, arrays: Mapping[str, Array | None], attributes: Mapping[str, Any]) -> None:
+        group = self._file.create_group(f"stacks/{frame:04d}_{bed:02d}")
+        group.attrs.update({"frame": frame, "bed": bed, **attributes})
+        for name, values in arrays.items():
+            if values is not None:
+                _store(group, name, values)
+        if "sinogram" not in self._file:
+            self._file["sinogram"] = group["sinogram"]
+
+    def add(self, frame: int, bed: int, stack: Sinogram, totals: Mapping[str, float]) -> None:
+        arrays = {"sinogram": stack.values, "multiplier": stack.multiplier, "background": stack.background}
+        self._group(frame, bed, arrays, _attributes(stack.geometry, stack.info) | dict(totals))
+
+    def add_reorganised(self, frame: int, bed: int, square: Reorganised, info: ScanInfo) -> None:
+        scale = {"half_width_mm": square.half_width_mm, "low": square.low, "high": square.high}
+        self._group(frame, bed, {"sinogram": square.values}, _attributes(square.source, info) | scale)
+
+
+@contextmanager
+def writer(path: Path, gated: bool, provenance: Mapping[str, Any]) -> Iterator[Writer]:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        text = json.dumps(provenance, default=str)
+        file.attrs.update({"format": FORMAT, "version": VERSION, "gated": gated, "provenance": text})
+        yield Writer(file)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import h5py
+
+    try:
+        with h5py.File(path, "r") as file:
+            if str(file.attrs.get("format")) != FORMAT:
+                raise PetganError(f"{path}: petgan did not write this HDF5 file. Save the array as .npy and import it.")
+            if file.attrs["version"] != VERSION:
+                raise PetganError(f"{path}: its format is version {file.attrs['version']}. Update petgan.")
+            yield file
+    except (OSError, KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise PetganError(f"{path}: this HDF5 file is damaged ({error}). Import the scan again.") from None
+
+
+def _member(group: Any, name: str) -> Any:
+    """Only what lies in this file: links and external storage could bring in any other."""
+    import h5py
+
+    member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+    if member is None or getattr(member, "external", None) or getattr(member, "is_virtual", False):
+        raise KeyError(f"'{name}' is not stored in it")
+    return member
+
+
+def _array(path: Path, key: str, name: str, shape: tuple[int, ...]) -> Array | None:
+    with _opened(path) as file:
+        group = _member(_member(file, "stacks"), key)
+        if name in _TERMS and name not in group:
+            return None
+        factors = [_member(group, name)]
+        if name in _TERMS and name + _PER_PLANE in group:
+            factors.append(_member(group, name + _PER_PLANE))
+        shapes = [factor.shape for factor in factors]
+        if (np.broadcast_shapes(*shapes, shape) if name in _TERMS else shapes[0]) != shape:
+            raise ValueError(f"'{name}' has the shape {shapes[0]}")
+        values = reduce(np.multiply, (np.asarray(factor[...], np.float32) for factor in factors))
+    check_values(path, values)
+    return values
+
+
+def _number(attributes: Mapping[str, Any], name: str, positive: bool = False) -> float:
+    value = float(attributes[name])
+    if not math.isfinite(value) or (positive and value <= 0):
+        raise ValueError(f"{name} is {value}")
+    return value
+
+
+def _geometry(path: Path, attributes: Mapping[str, Any]) -> SinogramGeometry:
+    planes, views, bins = (int(_number(attributes, name)) for name in ("planes", "views", "bins"))
+    check_sizes(path, planes, views, bins)
+    plane_mm, bin_mm = (_number(attributes, name, True) for name in ("plane_mm", "bin_mm"))
+    arc_mm = _number(attributes, "arc_radius_mm", True) if "arc_radius_mm" in attributes else None
+    return SinogramGeometry(planes, views, bins, plane_mm, bin_mm, _number(attributes, "first_view_rad"), arc_mm)
+
+
+def _info(attributes: Mapping[str, Any], overrides: Overrides) -> ScanInfo:
+    left, posterior, superior = map(float, attributes["centre_lps_mm"])
+    values: dict[str, Any] = {
+        "centre_lps_mm": (left, posterior, superior),
+        "corrections": frozenset(map(Correction, json.loads(attributes["corrections"]))),
+        "notes": tuple(map(str, json.loads(attributes["notes"]))),
+    }
+    for name in {field.name for field in fields(ScanInfo)} & attributes.keys() - values.keys():
+        if name in _MOMENTS:
+            values[name] = datetime.fromisoformat(attributes[name])
+        else:
+            values[name] = str(attributes[name]) if name in _TEXTS else _number(attributes, name)
+    info = ScanInfo(**values)
+    if info.patient_position not in PATIENT_POSITIONS:
+        raise ValueError(f"the patient position is {info.patient_position}")
+    position = scan_keys.stated_position(overrides) or info.patient_position
+    corrections = info.corrections | scan_keys.stated_corrections(overrides)
+    return replace(info, patient_position=position, corrections=corrections)
+
+
+def _source(path: Path, key: str, group: Any, overrides: Overrides) -> Source:
+    attributes = dict(group.attrs)
+    stored = geometry = _geometry(path, attributes)
+    scale, shape = None, stored.shape
+    if "half_width_mm" in attributes:
+        scale = (_number(attributes, "half_width_mm", True), _number(attributes, "low"), _number(attributes, "high"))
+        size = _member(group, "sinogram").shape[-1]
+        geometry, shape = folded_geometry(stored, scale[0], size), (stored.planes, size, size)
+        check_sizes(path, *shape)
+        check_sizes(path, *geometry.shape)
+
+    def read(target: Layout) -> Counts:
+        values = _array(path, key, "sinogram", shape)
+        assert values is not None
+        stack = fold(Reorganised(values, stored, *scale))[0] if scale else values
+        return Counts(target, lambda segment: stack)
+
+    term = partial(_array, path, key, shape=shape)
+    terms = (lambda: (term("multiplier"), term("background"))) if any(name in group for name in _TERMS) else None
+    return Source(path, Layout.of_stack(geometry), _info(attributes, overrides), read, imported=True, terms=terms)
+
+
+def describe_hdf5(path: Path, overrides: Overrides) -> tuple[list[list[Source]], bool]:
+    """The beds of each frame, and whether the frames are gates."""
+    settled = ("scanner", "bin_mm", "plane_mm", "ring_radius_mm", "first_view_deg", "arc_corrected", "by_view")
+    if any(getattr(overrides, name) is not None for name in settled):
+        raise PetganError(f"{path}: its geometry was settled on import. Give geometry options to petgan import.")
+    frames: dict[int, list[Source]] = {}
+    with _opened(path) as file:
+        stacks = _member(file, "stacks")
+        for key in sorted(stacks):
+            group = _member(stacks, key)
+            frames.setdefault(int(group.attrs["frame"]), []).append(_source(path, key, group, overrides))
+        if len({len(beds) for beds in frames.values()}) != 1:
+            raise ValueError("stacks are missing")
+        return [frames[index] for index in sorted(frames)], bool(file.attrs["gated"])
+
+
+def provenance(path: Path) -> dict[str, Any]:
+    with _opened(path) as file:
+        return dict(json.loads(file.attrs["provenance"]))

@@ -1,0 +1,176 @@
+"""Siemens 32-bit PETLINK list mode: time tags and bin addresses, histogrammed in bounded memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array
+from petgan.core.segments import Layout, Segment
+from petgan.core.source import Counts, Delayeds, Source
+from petgan.io.interfile import Header, Payload
+
+_WORD = np.dtype("<u4")
+_PROMPT, _TAG = 1 << 30, 1 << 31  # top bits 00 delayed, 01 prompt, 100 time; other tags are skipped
+_CHUNK_WORDS = 1 << 21
+_MAX_BINS = 1 << 29
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The words of one file. An event belongs to the millisecond of the time tag before it."""
+
+    payload: Payload
+
+    def __len__(self) -> int:
+        return self.payload.size // _WORD.itemsize
+
+    def words(self, start: int, stop: int) -> NDArray[np.uint32]:
+        return self.payload.map(_WORD, start * _WORD.itemsize, stop - start)
+
+    def _tags(self, start: int, stop: int) -> list[tuple[int, int]]:
+        words = self.words(start, stop)
+        at = np.flatnonzero(words >> 29 == 0b100)
+        return [(start + int(index), int(words[index]) - _TAG) for index in at[[0, -1]]] if len(at) else []
+
+    def next_tag(self, start: int) -> tuple[int, int] | None:
+        """The position and millisecond of the first time tag from word `start` on."""
+        size = 1 << 12
+        while start < len(self):
+            if tags := self._tags(start, min(start + size, len(self))):
+                return tags[0]
+            start, size = start + size, min(4 * size, _CHUNK_WORDS)
+        return None
+
+    def span_ms(self) -> tuple[int, int] | None:
+        """The first time tag, and the end of the last one's millisecond."""
+        if not (first := self.next_tag(0)):
+            return None
+        stop, step = len(self), 1 << 16
+        while not (tags := self._tags(max(stop - step, 0), stop)):
+            stop -= step
+        if tags[-1][1] < first[1]:
+            raise PetganError(f"{self.payload.path}: its time tags run backwards. Export the list mode again.")
+        return first[1], tags[-1][1] + 1
+
+    def position(self, time_ms: int) -> int:
+        """The first time tag at or after `time_ms`, by bisection: a late frame costs no more than an early one."""
+        low, high = 0, len(self)
+        while low < high:
+            middle = (low + high) // 2
+            tag = self.next_tag(middle)
+            low, high = (low, middle) if tag is None or tag[1] >= time_ms else (tag[0] + 1, high)
+        tag = self.next_tag(low)
+        return tag[0] if tag else len(self)
+
+
+def _thinned(words: NDArray[np.uint32], start: int, keep: float, seed: int) -> NDArray[np.uint32]:
+    """Each word has its own random number, so an event's fate does not depend on the frames."""
+    bits = np.random.PCG64([seed, _PROMPT])  # not the stream of a simulation with the same seed
+    return words[np.random.Generator(bits.advance(start)).random(len(words)) < keep]
+
+
+def _sorted_chunks(stream: Stream, words: range, keep: float, seed: int) -> Iterator[tuple[NDArray[np.uint32], float]]:
+    """Each chunk, and the fraction done with it. A thread sorts the next while the caller counts this one."""
+
+    def prepare(start: int) -> tuple[NDArray[np.uint32], float]:
+        stop = min(start + _CHUNK_WORDS, words.stop)
+        chunk = stream.words(start, stop)
+        return np.sort(_thinned(chunk, start, keep, seed) if keep < 1 else chunk), (stop - words.start) / len(words)
+
+    with ThreadPoolExecutor(1) as pool:
+        pending = [pool.submit(prepare, start) for start in words[:1]]
+        for start in words[_CHUNK_WORDS::_CHUNK_WORDS]:
+            pending.append(pool.submit(prepare, start))
+            yield pending.pop(0).result()
+        yield from (last.result() for last in pending)
+
+
+def _add(histogram: np.ndarray, events: NDArray[np.uint32], edges: NDArray[np.uint32], moves: NDArray) -> NDArray:
+    """Count sorted events, moving the addresses between each pair of `edges`. Returns how many lay between each."""
+    per_plane = np.diff(np.searchsorted(events, edges))
+    addresses = np.repeat(moves - edges[:-1], per_plane)
+    addresses += events
+    np.add.at(histogram, addresses, histogram.dtype.type(1))
+    return per_plane
+
+
+def _histogram(
+    stream: Stream, source: Source, words: range, seed: int, progress: Callable[[float], None] | None, target: Layout
+) -> Counts:
+    """Sorting a chunk parts delayeds, prompts and tags, groups the planes, and makes the additions run in order."""
+    layout, (_, views, bins) = source.layout, source.layout.geometry.shape
+    size, blocks = views * bins, source.tof_bins + (source.tof_bins > 1)  # with TOF, delayeds have their own index
+    if target.planes * size > _MAX_BINS:
+        raise PetganError(f"{source.path}: its sinogram is over {_MAX_BINS:,} bins. Check the header's sizes.")
+    planes = np.tile(layout.plane_map(target), blocks)[: _PROMPT // size]
+    edges = (np.arange(len(planes) + 1) * size).astype(np.uint32)
+    timed = min(source.tof_bins * layout.planes, len(planes))
+    prompts, pattern = np.zeros(target.planes * size, np.float32), np.zeros(size, np.int64)
+    delayed_planes, strays = np.zeros(len(planes), np.int64), 0
+    for chunk, done in _sorted_chunks(stream, words, source.kept, seed):
+        marks = np.array([edges[-1], _PROMPT, _PROMPT + edges[timed], _TAG], np.uint32)
+        delayed_end, prompt_start, prompt_end, tag_start = np.searchsorted(chunk, marks)
+        strays += prompt_start - delayed_end + tag_start - prompt_end
+        delayed_planes += _add(pattern, chunk[:delayed_end], edges, np.zeros(len(planes), np.intp))
+        _add(prompts, chunk[prompt_start:prompt_end], edges[: timed + 1] + _PROMPT, planes[:timed] * size)
+        if strays > 1e-4 * len(words):
+            raise PetganError(
+                f"{stream.payload.path}: its events lie outside the sinogram that the header describes. "
+                "Check the span, the ring difference and the sizes, and that this is 32-bit list mode."
+            )
+        if progress:
+            progress(done)
+    stacked = prompts.reshape(-1, views, bins)
+
+    def read(segment: Segment) -> Array:
+        return stacked[target.stored(segment)]
+
+    per_plane = np.bincount(planes, delayed_planes, target.planes).astype(np.float64)
+    return Counts(target, read, Delayeds(per_plane, pattern.reshape(views, bins).astype(np.float64)), source.tof_bins)
+
+
+def open_stream(header: Header) -> Stream:
+    payload, offset = header.payload(), header.integer("data offset in bytes", 0)
+    if not 0 <= offset <= payload.size:
+        raise header.error("its data offset lies outside the data file. Correct the header.")
+    return Stream(Payload(payload.path, payload.offset + offset, payload.size - offset))
+
+
+def recorded_s(stream: Stream) -> tuple[float, float]:
+    """When the events begin and end, on the clock of the time tags. The header's duration is not trusted."""
+    if not (span := stream.span_ms()):
+        raise PetganError(f"{stream.payload.path}: it holds no time tags. Check that this is 32-bit list mode.")
+    return span[0] / 1000, span[1] / 1000
+
+
+def frame(
+    stream: Stream,
+    source: Source,
+    window_s: tuple[float, float],
+    keep: float = 1.0,
+    seed: int = 0,
+    progress: Callable[[float], None] | None = None,
+) -> Source:
+    """The events between two times after the first time tag, up to the end of the recording."""
+    first_s, end_s = recorded_s(stream)
+    first_ms, length_ms = round(first_s * 1000), round((end_s - first_s) * 1000)
+    start_ms, stop_ms = (round(min(time_s * 1000, length_ms)) for time_s in window_s)
+    if stop_ms <= start_ms:
+        asked = f"{window_s[0]:g} to {window_s[1]:g} s"
+        raise PetganError(f"{source.path}: it lasts {length_ms / 1000:g} s, so {asked} is empty. Check --frames.")
+    words = range(stream.position(first_ms + start_ms) if start_ms else 0, stream.position(first_ms + stop_ms))
+    notes = source.info.notes + (f"{keep:g} of the events are kept, and scaled back.",) * (keep < 1)
+    if math.isfinite(window_s[1]) and window_s[1] * 1000 > length_ms + 1:
+        notes += (f"The recording ends at {length_ms / 1000:g} s, before the frame would; the frame is cut there.",)
+    start_s = (source.info.frame_start_s or 0) + start_ms / 1000
+    info = replace(source.info, frame_start_s=start_s, duration_s=(stop_ms - start_ms) / 1000, notes=notes)
+    framed = replace(source, info=info, kept=keep)
+    return replace(framed, read=partial(_histogram, stream, framed, words, seed, progress))

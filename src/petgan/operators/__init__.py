@@ -1,0 +1,1 @@
+"""Linear operators: projectors, blur and resampling."""

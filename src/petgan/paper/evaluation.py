@@ -1,0 +1,150 @@
+"""`petgan paper`: run the experiments and write their report."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from petgan import __version__
+from petgan.analysis.atlas import REGIONS
+from petgan.analysis.paired import arrange, pair_by_region
+from petgan.analysis.plots import plot_metric
+from petgan.analysis.stats_compare import write_comparisons
+from petgan.core.device import choose_device
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array
+from petgan.core.image import Image
+from petgan.core.progress import Progress
+from petgan.io.atomic import check_folder, output_folder
+from petgan.io.images.registry import read_image
+from petgan.io.report import figure_uri, pixels_uri, write_report
+from petgan.io.tables import write_table
+from petgan.networks.weights import load_weights
+from petgan.paper import experiments, tables
+from petgan.paper.experiments import FULL, QUICK, TRUTH, Bench, Outcome
+from petgan.paper.tables import Table
+from petgan.simulation.anatomy import Tissue
+
+FORMAT_VERSION = 1
+_LAST_BRAINWEB_LABEL = 11
+_EXPERIMENTS = {
+    "table1": (experiments.brains, tables.table_1),
+    "figure5": (experiments.artefacts, tables.figure_5),
+    "table2": (experiments.phantom, tables.table_2),
+    "table3": (experiments.heads, tables.table_3),
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    tables: list[Table]
+    tuned: Table
+    gallery: dict[str, dict[str, str]]  # pictures by scan, then method
+
+
+def evaluate_paper(
+    output: Path | str,
+    *,
+    brainweb: Path | str | None = None,
+    weights: Path | str | None = None,
+    sha256: str | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    quick: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, Section]:
+    """Redo the paper's Tables 1 to 3 and Figures 5 and 8 on simulated scans, and write the report to `output`.
+
+    The brains come from the bundled atlas, or from the first label maps, by name, in the folder `brainweb`.
+    """
+    output, design, device = Path(output), QUICK if quick else FULL, choose_device(device)
+    check_folder(output, overwrite)
+    files = _label_files(Path(brainweb))[: design.subjects] if brainweb else []
+    if files:
+        design = replace(design, brains=min(design.brains, len(files)), subjects=len(files))
+    model, maps = load_weights(weights, sha256, device), [_label_map(file) for file in files]
+    scans = design.brains + len(design.noise_levels) + 2 * len(design.turns_deg) + 1 + design.subjects
+    done, report = itertools.count(1), progress or (lambda _: None)
+    bench = Bench(design, model, device, seed, maps, lambda: report(next(done) / scans))
+    with output_folder(output, overwrite) as folder:
+        outcomes = {name: run(bench) for name, (run, _) in _EXPERIMENTS.items()}
+        sections = {
+            name: Section(_EXPERIMENTS[name][1](outcome.rows), tables.tuned_settings(outcome), _gallery(outcome))
+            for name, outcome in outcomes.items()
+        }
+        _write(folder, bench, [file.name for file in files], outcomes, sections)
+    return sections
+
+
+def _label_files(folder: Path) -> list[Path]:
+    names = (".nii", ".nii.gz")
+    files = sorted(p for p in folder.glob("[!.]*") if p.name.lower().endswith(names))
+    if len(files) < 2:
+        raise PetganError(
+            f"{folder}: holds {len(files)} NIfTI file(s), and paired tests need at least 2 brains. "
+            "Give --brainweb a folder of BrainWeb's discrete anatomical models, converted to NIfTI."
+        )
+    return files
+
+
+def _label_map(path: Path) -> Image:
+    image = read_image(path)
+    labels: np.ndarray = image.values.clip(0, _LAST_BRAINWEB_LABEL).astype(np.uint8)  # a quarter of the memory
+    if not (np.array_equal(labels, image.values) and (labels == Tissue.GREY).any() and (labels == Tissue.WHITE).any()):
+        raise PetganError(
+            f"{path}: is not a BrainWeb label map, with whole numbers from 0 to {_LAST_BRAINWEB_LABEL}, "
+            "grey matter as 2 and white matter as 3. Move it out of the folder."
+        )
+    return replace(image, values=labels)
+
+
+def _gallery(outcome: Outcome) -> dict[str, dict[str, str]]:
+    return {scan: _pictures(slices) for scan, slices in outcome.pictures.items()}
+
+
+def _pictures(slices: dict[str, Array]) -> dict[str, str]:
+    """One square crop and one scale for all methods, with activity dark."""
+    truth = slices[TRUTH]
+    half = min(int(np.abs(np.argwhere(truth > 0) - len(truth) / 2).max()) + 3, len(truth) // 2)
+    box = (slice(len(truth) // 2 - half, len(truth) // 2 + half),) * 2
+    top = 1.5 * np.percentile(truth[truth > 0], 90)
+    return {name: pixels_uri((255 * (1 - s[box] / top).clip(0, 1)).astype(np.uint8)) for name, s in slices.items()}
+
+
+def _write(
+    folder: Path, bench: Bench, brainweb: list[str], outcomes: dict[str, Outcome], sections: dict[str, Section]
+) -> None:
+    for name, outcome in outcomes.items():
+        write_table(folder / f"{name}.csv", outcome.rows)
+        if name != "figure5":
+            paired = pair_by_region(outcome.rows) if name == "table2" else outcome.rows
+            write_comparisons(folder / f"{name}_tests.csv", tables.one_tailed(paired))
+    record = {
+        "version": FORMAT_VERSION,
+        "petgan": __version__,
+        "simulated": True,
+        "weights": {"name": bench.model.name, "preset": bench.model.preset, "sha256": bench.model.sha256},
+        "seed": bench.seed,
+        "brainweb": brainweb,
+        "design": bench.design,
+        "settings": {name: outcome.settings for name, outcome in outcomes.items()},
+    }
+    (folder / "paper.json").write_text(json.dumps(record, indent=2, default=asdict) + "\n", encoding="utf-8")
+    regional = outcomes["table3"]
+    assert regional.overlay is not None
+    write_report(
+        folder / "report.html",
+        "paper.html",
+        **sections,
+        bench=bench,
+        quick=bench.design.slab == QUICK.slab,
+        brainweb=brainweb,
+        constants=experiments,
+        figure8=figure_uri(plot_metric(arrange(regional.rows), "cnr", REGIONS)),
+        overlay=pixels_uri(regional.overlay),
+    )

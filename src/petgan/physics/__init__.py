@@ -1,1 +1,0 @@
-"""Projection, noise, corrections and rebinning."""

@@ -1,0 +1,109 @@
+"""The noise in a sinogram, measured from the sinogram itself."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from petgan.core.sinogram import Sinogram
+from petgan.operators.blur import separable, smoothing_matrices
+from petgan.operators.planar import System
+
+_WINDOW_COUNTS = 400  # weights made from fewer counts follow the noise, and bias the image low
+_MODEL_ERROR = 0.03  # of the signal: what sampling and an inexact resolution leave unexplained
+_TINY = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """Corrected data, divided by `unit`, with smooth estimates of their mean and variance: (views, bins, planes)."""
+
+    data: Tensor
+    mean: Tensor
+    variance: Tensor
+    live: Tensor  # 0 in dead bins, otherwise 1
+    shift: Tensor  # `data + shift` is taken to be a scaled Poisson variable
+    unit: float
+    correlation: tuple[float, float]  # of the noise in neighbouring bins, and in neighbouring planes
+
+
+def measure(sinogram: Sinogram, system: System) -> Measurement:
+    """Raw counts that come with their corrections get the Poisson model. Any other data get their local variance.
+
+    Either way the level comes from second differences along the views, so scaling the data changes only `unit`.
+    """
+    data = system.lines(sinogram.corrected)
+    unit = float(data.abs().mean(dtype=torch.float64)) or 1.0
+    data /= unit
+    multiplier, background = (
+        None if term is None else system.lines(np.broadcast_to(term, sinogram.geometry.shape))
+        for term in (sinogram.multiplier, sinogram.background)
+    )
+    live = torch.ones_like(data) if multiplier is None else (multiplier > 0).float()
+    ripple, rippled = _ripple(data, live)
+    squares = ripple.square()
+    window = _window(data, float(squares.sum() / rippled.sum().clamp_min(1)))
+
+    def local(values: Tensor, present: Tensor) -> Tensor:
+        smooth = separable(window, values)
+        return smooth if multiplier is None else smooth / separable(window, present).clamp_min(1e-3)
+
+    mean = local(data, live).clamp_min_(0)
+    gain = live if multiplier is None else multiplier / multiplier.mean().clamp_min(1e-30)
+    if (multiplier is not None or background is not None) and sinogram.values.min() >= 0:
+        shift = torch.zeros_like(data) if background is None else background.clamp_min(0) / unit
+        shift = shift if multiplier is None else shift * multiplier
+        variance = gain * (mean + shift)
+        variance *= squares.sum() / (variance * rippled).sum().clamp_min(_TINY)
+    else:
+        variance = local(squares / gain.square().clamp_min(1e-6), rippled) * gain.square()
+        variance *= _plane_levels(squares, variance * rippled)
+        shift = variance.sqrt() / 2
+    # Empty lines and noise-free data must not get unbounded weights.
+    variance += 1e-4 * mean + (0.005 * float(variance.mean()) + 1e-6)
+    return Measurement(data, mean, variance, live, shift, unit, _correlation(ripple / variance.sqrt()))
+
+
+def misfit(measurement: Measurement, projection: Tensor) -> float:
+    """RMS of data minus projection, over the RMS noise. Data without noise count as good to `_MODEL_ERROR`."""
+    residual = (measurement.data - projection).mul_(measurement.live).square_().sum()
+    noise, signal = ((power * measurement.live).sum() for power in (measurement.variance, measurement.mean.square()))
+    return math.sqrt(residual / torch.maximum(noise, _MODEL_ERROR**2 * signal).clamp_min(_TINY))
+
+
+def _ripple(data: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """Second differences along the views, scaled to the noise's variance, and where all three bins were live."""
+    if len(data) < 3:
+        return torch.zeros_like(data), live
+    present = live[:-2] * live[1:-1] * live[2:]
+    ripple = (data[:-2] + data[2:]).sub_(data[1:-1], alpha=2).mul_(present).div_(math.sqrt(6))
+    return torch.cat([ripple[:1], ripple, ripple[-1:]]), torch.cat([present[:1], present, present[-1:]])
+
+
+def _window(data: Tensor, variance: float) -> list[Tensor]:
+    """A Gaussian over views, bins and planes, widened until it holds enough counts."""
+    counts_per_bin = float(data.mean()) ** 2 / (variance + _TINY)
+    sigmas = np.array([max(len(data) / 28, 2), 2, 1.5])
+    for _ in range(10):
+        if np.minimum(2 * math.sqrt(math.pi) * sigmas, data.shape).prod() * counts_per_bin >= _WINDOW_COUNTS:
+            break
+        sigmas *= 1.25
+    return smoothing_matrices(data.shape, sigmas.tolist())
+
+
+def _plane_levels(squares: Tensor, variance: Tensor) -> Tensor:
+    """Each plane's noise relative to the smooth estimate: planes differ in how many ring pairs feed them."""
+    found, expected = squares.sum((0, 1)), variance.sum((0, 1))
+    prior = 20 * squares.square().sum((0, 1)) / found.clamp_min(_TINY) + _TINY  # the worth of 20 typical samples
+    return (found + prior) / (expected + prior)
+
+
+def _correlation(ripple: Tensor) -> tuple[float, float]:
+    power = ripple.square().mean().clamp_min(_TINY)
+    pairs = (ripple[:, 1:] * ripple[:, :-1], ripple[..., 1:] * ripple[..., :-1])
+    radial, axial = (float(pair.sum() / max(pair.numel(), 1) / power) for pair in pairs)
+    return radial, axial

@@ -1,0 +1,209 @@
+"""A training run, from its first step or from its checkpoint."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+
+from petgan.core.device import choose_device
+from petgan.core.errors import PetganError
+from petgan.core.progress import Progress
+from petgan.io.atomic import check_folder, contents
+from petgan.networks.sources import RUN_WEIGHTS, is_remote, locate
+from petgan.networks.weights import count_parameters, load_weights
+from petgan.training import processes, run_folder
+from petgan.training.batch import Data
+from petgan.training.loop import Trainer
+from petgan.training.recipe import Recipe
+from petgan.training.recipes import as_table, open_data, read_recipe
+from petgan.training.run_folder import CHECKPOINT, CLOCKS, DATA, LOG, Checkpoint, Row
+
+_PICTURES_EVERY_S, _SAMPLES = 300, 4
+MOST_PARAMETERS = 10**9
+
+
+@dataclass(frozen=True)
+class Run:
+    weights: Path
+    finished: bool  # False if it was asked to stop
+    log: list[Row]
+
+
+def train(
+    recipe: Recipe | str | Path,
+    folder: str | Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    cache: str | Path | None = None,
+    device: str = "auto",
+    data: Data | None = None,
+    report: Callable[[Row], None] = lambda row: None,
+    note: Callable[[str], None] = lambda text: None,
+    progress: Progress = lambda fraction: None,
+) -> Run:
+    """Train into `folder`. `resume` continues from its checkpoint, or starts if there is none yet.
+
+    `cache` keeps the simulated examples, and `data` takes their place. `report` gets each line of the log.
+    """
+    recipe, folder = recipe if isinstance(recipe, Recipe) else read_recipe(recipe), Path(folder)
+    with processes.joined(choose_device(device)) as device:
+        trainer, log = _prepare(recipe, folder, resume, overwrite, device, note)
+        if processes.highest(trainer.step, device) != -processes.highest(-trainer.step, device):
+            raise PetganError(f"{folder}: the machines do not see the same checkpoint. Use a folder that all share.")
+        recipe, leader = trainer.recipe, trainer.rank == 0
+        data = data or open_data(recipe, Path(cache or folder / DATA))
+        if leader:
+            folder.mkdir(parents=True, exist_ok=True)
+            run_folder.write_log(folder, log, append=False)
+            if log:  # a kill may have come between the checkpoint and its weights
+                run_folder.write_weights(folder, trainer, log)
+            else:
+                run_folder.clear(folder)
+        drawn_s = -float("inf")
+        for row, saving, last in _steps(trainer, data, log[-1] if log else dict.fromkeys(CLOCKS, 0.0), progress):
+            log.append(row)
+            if not leader:
+                continue
+            run_folder.write_log(folder, log if saving else [row], append=not saving)
+            if saving:
+                run_folder.write_checkpoint(folder, trainer, log)
+                run_folder.write_weights(folder, trainer, log)
+                if last or row["wall_s"] - drawn_s > _PICTURES_EVERY_S:
+                    run_folder.write_pictures(folder, trainer, log, data.validation()[:_SAMPLES])
+                    drawn_s = row["wall_s"]
+            report(row)
+    return Run(folder / RUN_WEIGHTS, trainer.step >= recipe.steps, log)
+
+
+def _steps(trainer: Trainer, data: Data, spent: Row, progress: Progress) -> Iterator[tuple[Row, bool, bool]]:
+    """Train, and yield each line of the log, whether a checkpoint is due, and whether it is the last."""
+    recipe, recent, last = trainer.recipe, defaultdict(list), trainer.step >= trainer.recipe.steps
+    cpu_s, data_s, wall_s = (
+        time.process_time() - spent["cpu_s"],
+        spent["data_cpu_s"],
+        time.monotonic() - spent["wall_s"],
+    )
+    with _stop_request() as stop:
+        while not last:
+            number, _, rate = recipe.at(trainer.step)
+            before_s = time.process_time()
+            batch = data.batch(trainer.step, trainer.rank)
+            data_s += time.process_time() - before_s
+            for name, value in trainer.advance(batch).items():
+                recent[name].append(value)
+            progress(trainer.step / recipe.steps)
+            last = bool(processes.highest(int(stop.is_set()), trainer.device)) or trainer.step == recipe.steps
+            saving = last or trainer.step % recipe.checkpoint_every == 0
+            if saving or trainer.step % recipe.log_every == 0 or recipe.at(trainer.step)[0] != number:
+                row = {"learning_rate": rate} | {name: fmean(values) for name, values in recent.items()}
+                recent.clear()
+                if saving and trainer.rank == 0:
+                    row |= {f"validation_{name}": v for name, v in trainer.validate(data.validation()).items()}
+                row |= {"cpu_s": time.process_time() - cpu_s, "data_cpu_s": data_s, "wall_s": time.monotonic() - wall_s}
+                rounded = {name: float(f"{value:.6g}") for name, value in row.items()}
+                yield {"step": trainer.step, "stage": number} | rounded, saving, last
+
+
+def _prepare(
+    recipe: Recipe, folder: Path, resume: bool, overwrite: bool, device: str, note: Callable[[str], None]
+) -> tuple[Trainer, list[Row]]:
+    """Everything that can be refused is refused here, before the first step."""
+    if resume and overwrite:
+        raise PetganError("--resume continues a run and --overwrite replaces it. Give one of them.")
+    if (parameters := count_parameters(recipe.config)) > MOST_PARAMETERS:
+        raise PetganError(
+            f"The network has {parameters:,} parameters, and the limit is {MOST_PARAMETERS:,}. Narrow it."
+        )
+    if recipe.images is not None:
+        recipe = replace(recipe, images=str(Path(recipe.images).resolve()))
+    if resume and (folder / CHECKPOINT).exists():
+        checkpoint = run_folder.read_checkpoint(folder)
+        trainer, log = _resumed(recipe, checkpoint, folder, device, note), checkpoint.log
+    else:
+        if (folder / CHECKPOINT).exists() and not overwrite:
+            raise PetganError(f"{folder}: holds a run. Add --resume to continue it, or give another folder with -o.")
+        killed_early = resume and folder.is_dir() and {path.name for path in contents(folder)} <= {LOG, DATA}
+        check_folder(folder, overwrite or killed_early)
+        trainer, log = _started(recipe, folder, device), []
+    if trainer.step < recipe.steps and any(s.losses.need_vgg for s in recipe.stage[recipe.at(trainer.step)[0] - 1 :]):
+        _ = trainer.vgg
+    return trainer, log
+
+
+def _started(recipe: Recipe, folder: Path, device: str) -> Trainer:
+    if recipe.start_from is None:
+        return Trainer(replace(recipe, network=asdict(recipe.config)), device)
+    if is_remote(recipe.start_from):
+        raise PetganError("--start-from takes no address. Run `petgan weights fetch` with --name, and give that name.")
+    if locate(recipe.start_from).path.resolve() == (folder / RUN_WEIGHTS).resolve():
+        raise PetganError(f"{recipe.start_from}: the run would replace the weights it starts from. Give another -o.")
+    model = load_weights(recipe.start_from)
+    if model.preset != recipe.preset:
+        raise PetganError(f"{recipe.start_from}: holds {model.preset} weights. Use a recipe of that preset.")
+    added = {"modules": 2} if any(stage.train == "module2" for stage in recipe.stage) else {}
+    trainer = Trainer(replace(recipe, network=asdict(model.config) | added | recipe.network), device)
+    try:
+        trainer.start_from(model.generator.state_dict())
+    except ValueError as error:
+        raise PetganError(f"{recipe.start_from}: {error}. Leave the sizes out of the recipe's [network].") from None
+    return trainer
+
+
+def _resumed(recipe: Recipe, checkpoint: Checkpoint, folder: Path, device: str, note: Callable[[str], None]) -> Trainer:
+    """The scanner, the images and the network carry over from the first command, which may have given them."""
+    earlier = checkpoint.recipe
+    if recipe.preset == earlier.preset:
+        scanner = {key: earlier.data[key] for key in ("geometry", "psf_fwhm_mm") if key in earlier.data}
+        network, images = earlier.network | recipe.network, recipe.images or earlier.images
+        recipe = replace(
+            recipe, network=network, data=scanner | recipe.data, images=images, start_from=earlier.start_from
+        )
+    fixed = ["preset", "config", "optimiser"]
+    if any(key.startswith("discriminator") for key in checkpoint.state):
+        fixed += ["receptive_field", "discriminator_width"]
+    for name in fixed:
+        if getattr(recipe, name) != getattr(earlier, name):
+            raise PetganError(
+                f"{folder}: this run's {name.replace('config', 'network')} is {getattr(earlier, name)}, and cannot "
+                f"change. Put it back, or begin another run with --start-from {folder}."
+            )
+    trainer = Trainer(recipe, device)
+    try:
+        trainer.restore(checkpoint.step, checkpoint.state)
+    except (RuntimeError, ValueError):
+        raise PetganError(f"{folder / CHECKPOINT}: does not fit this petgan's network. Start a new run.") from None
+    if trainer.rank == 0:
+        before = as_table(earlier)
+        changed = ", ".join(key for key, value in as_table(recipe).items() if value != before[key])
+        note(f"Resuming at step {trainer.step}." + (f" Changed since the checkpoint: {changed}." if changed else ""))
+    return trainer
+
+
+@contextmanager
+def _stop_request() -> Iterator[threading.Event]:
+    """Ctrl-C or `kill` asks for a checkpoint at the end of the step. A second one, a moment later, stops at once."""
+    asked, first_s = threading.Event(), 0.0
+
+    def ask(*_: object) -> None:
+        nonlocal first_s
+        if not asked.is_set():
+            asked.set()
+            first_s = time.monotonic()
+        elif time.monotonic() - first_s > 1:  # torchrun passes on a signal that its processes may already have had
+            raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, ask) for number in numbers}
+    try:
+        yield asked
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
