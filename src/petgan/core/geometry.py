@@ -34,6 +34,8 @@ class SinogramGeometry:
     bin_mm: float  # at the centre, depth of interaction included
     first_view_rad: float = 0.0  # the view offset plus the mashing term
     arc_radius_mm: float | None = None  # the effective ring radius; None when arc-corrected
+    mashing: int = 1  # how many views of the ring each view sums
+    interleaved: bool = False  # as a ring records them: odd bins lie half an unmashed view behind their view's angle
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -46,6 +46,15 @@ def siemens_segments(rings: int, span: int, max_difference: int) -> tuple[Segmen
 
 
 @dataclass(frozen=True)
+class TimeOfFlight:
+    """Lengths along a line, from its mid-point toward `(sin phi, -cos phi)` on scanner axes."""
+
+    centres_mm: tuple[float, ...]  # of each bin, in stored order, with the time offset
+    bin_mm: float
+    fwhm_mm: float
+
+
+@dataclass(frozen=True)
 class Layout:
     """Segments in file order, over the stack of direct planes that they rebin to."""
 
@@ -53,6 +62,7 @@ class Layout:
     segments: tuple[Segment, ...]
     rings: int
     radius_mm: float | None = None  # depth of interaction included; 3D data always have one
+    tof: TimeOfFlight | None = None
 
     @classmethod
     def of_stack(cls, geometry: SinogramGeometry) -> Layout:
