@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from petgan.core.geometry import Array
 from petgan.core.scanners import Scanner
 from petgan.core.segments import Layout, Reader
-from petgan.core.sinogram import Correction, ScanInfo
+from petgan.core.sinogram import Correction, ScanInfo, Statistics
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +38,6 @@ class Additive:
 class AttenuationMap:
     mu_per_mm: Array  # centred (planes, y, x) on scanner axes, with the layout's direct planes
     pixel_mm: float
-
-
-class Statistics(StrEnum):
-    POISSON = "Poisson counts"  # perhaps on a constant scale
-    PRECORRECTED = "precorrected"
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,12 @@ def centres_mm(count: int, step_mm: float) -> Coordinates:
     return (np.arange(count) - (count - 1) / 2) * step_mm
 
 
+def mirrored(values: Array) -> Array:
+    """The half turn that follows: bins reflected about the axis. Bin 0 of an even count stands in for its partner."""
+    bins = values.shape[-1]
+    return values[..., ::-1] if bins % 2 else np.concatenate([values[..., :1], values[..., :0:-1]], -1)
+
+
 @dataclass(frozen=True)
 class SinogramGeometry:
     """A stack of direct sinograms over half a turn, with the axis at bin `bins // 2`."""

@@ -23,6 +23,17 @@ class Correction(StrEnum):
     MOTION = "motion"
 
 
+PHYSICAL = (Correction.RANDOMS, Correction.NORMALISATION, Correction.ATTENUATION, Correction.SCATTER)
+QUANTITATIVE = (*PHYSICAL, Correction.DECAY, Correction.FRAME_LENGTH)
+
+
+class Statistics(StrEnum):
+    """Declared by whoever makes the data. The noise model follows it, and never the values."""
+
+    POISSON = "Poisson counts"  # perhaps on a constant scale
+    PRECORRECTED = "precorrected"
+
+
 @dataclass(frozen=True)
 class ScanInfo:
     """Facts about one frame. None means that the source does not say."""
@@ -61,6 +72,7 @@ class Sinogram:
     multiplier: Array | None = None
     background: Array | None = None
     poses: tuple[Pose, ...] = STILL  # known motion, which the iterative methods model
+    statistics: Statistics = Statistics.PRECORRECTED  # POISSON: `values` are raw counts, and the terms correct them
 
     def __post_init__(self) -> None:
         if self.values.shape != self.geometry.shape:
@@ -80,3 +92,12 @@ class Sinogram:
         assert values is not None
         geometry = replace(self.geometry, planes=len(values))
         return replace(self, values=values, geometry=geometry, multiplier=multiplier, background=background)
+
+
+def noted(sinogram: Sinogram, *notes: str) -> Sinogram:
+    return replace(sinogram, info=replace(sinogram.info, notes=tuple(dict.fromkeys(sinogram.info.notes + notes))))
+
+
+def missing(info: ScanInfo) -> list[str]:
+    """The corrections that still stand between these data and Bq/mL."""
+    return sorted(str(kind) for kind in (*QUANTITATIVE, Correction.CALIBRATION) if kind not in info.corrections)

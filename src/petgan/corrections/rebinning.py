@@ -16,19 +16,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from petgan.core.geometry import Array, SinogramGeometry
+from petgan.core.geometry import Array, SinogramGeometry, mirrored
 from petgan.core.segments import Layout, Reader, Segment
 from petgan.operators.support import DIRECTIONS_RAD, Support
 
 Spectrum = NDArray[np.complex64]
 _LOW_INDEX = 2  # up to this frequency index on both axes, the distance is not defined well enough
 _WORKERS = min(os.cpu_count() or 1, 4)
-
-
-def mirrored(values: Array) -> Array:
-    """The half turn that follows: bins reflected about the axis. Bin 0 of an even count stands in for its partner."""
-    bins = values.shape[-1]
-    return values[..., ::-1] if bins % 2 else np.concatenate([values[..., :1], values[..., :0:-1]], -1)
 
 
 def cos_tilt(layout: Layout, segment: Segment) -> float:

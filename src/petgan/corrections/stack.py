@@ -16,7 +16,7 @@ import numpy as np
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.segments import Layout, Reader, Segment
-from petgan.core.sinogram import Correction, Sinogram
+from petgan.core.sinogram import Correction, Sinogram, Statistics
 from petgan.core.source import Counts, PlaneSums, Source
 from petgan.corrections import efficiency, rebinning
 from petgan.corrections import terms as load_terms
@@ -259,5 +259,7 @@ def to_stack(source: Source, counts: Counts, direct: Array, terms: dict[str, Ter
     done = source.info.corrections | load_terms.corrected_by(terms) | ({Correction.RANDOMS} if used_delayeds else set())
     info = replace(source.info, corrections=done | ({Correction.ATTENUATION} if bed.logarithms else set()))
     notes = bed.survey.notes + ("Randoms come from the smoothed delayed counts.",) * used_delayeds
-    stack = corrections.noted(Sinogram(values, geometry, info, multiplier, background), *notes)
+    counted = not bed.survey.fore and (multiplier is not None or background is not None) and values.min() >= 0
+    statistics = Statistics.POISSON if counted else Statistics.PRECORRECTED
+    stack = corrections.noted(Sinogram(values, geometry, info, multiplier, background, statistics=statistics), *notes)
     return corrections.scaled(stack, 1 / source.kept) if source.kept < 1 else stack
