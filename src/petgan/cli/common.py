@@ -4,44 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from typer.core import TyperCommand
+
+from petgan.core import device
+from petgan.core.options import spelled
+
+
+class _Console(Console):
+    def print(self, *objects: Any, **style: Any) -> None:
+        super().print(*(spelled(item) if isinstance(item, str) else item for item in objects), **style)
+
 
 # Markup is off, so users' text stays text. Style with `style=` or `rich.text.Text`.
-console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-class DeviceName(StrEnum):
+class DeviceName(str):
     AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"
+    value = property(str)
 
 
+Out = Annotated[Path, typer.Option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an earlier result. Other files in its folder are kept.")
 ]
-Device = Annotated[
-    DeviceName, typer.Option("--device", help="Where to compute. auto takes a CUDA GPU if there is one.")
-]
-
-
-class PanelledCommand(TyperCommand):
-    """Plain help with the options under their `rich_help_panel` titles. Rich's own help takes twice as long to show."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for parameter in self.get_params(ctx):
-            title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name.title()}s"
-            if record := parameter.get_help_record(ctx):
-                panels.setdefault(title, []).append(record)
-        for title, records in panels.items():
-            if records:
-                with formatter.section(title):
-                    formatter.write_dl(records)
+Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help=device.HELP, parser=DeviceName)]
 
 
 @contextmanager

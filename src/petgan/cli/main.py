@@ -7,16 +7,13 @@ import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from petgan import __version__
 from petgan.cli import startup
-from petgan.cli.common import PanelledCommand
-from petgan.core.errors import PetganError
-from petgan.workflows.failures import explain
+from petgan.cli.options import Command
 
 # Modules of `petgan.cli` with a `register(app)`, in the order of the help page.
 GROUPS: tuple[str, ...] = (
@@ -32,20 +29,8 @@ GROUPS: tuple[str, ...] = (
 )
 
 
-class _Commands(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except (PetganError, OSError, MemoryError) as error:
-            typer.echo(f"Error: {explain(error)}", err=True)
-            raise typer.Exit(1) from None
-
-
 app = typer.Typer(
     name="petgan",
-    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -74,8 +59,9 @@ def _petgan(
 
 for _group in GROUPS:
     import_module(f"petgan.cli.{_group}").register(app)
-for _command in app.registered_commands:
-    _command.cls = PanelledCommand
+for _typer in (app, *(group.typer_instance for group in app.registered_groups)):
+    for _command in _typer.registered_commands if _typer else ():
+        _command.cls = Command
 
 
 def main() -> None:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from petgan.core.errors import PetganError
+from petgan.core.errors import PetganError, explain
 from petgan.core.progress import Progress
 from petgan.workflows.cohort import Report, outcome_of, run_jobs, unfinished
-from petgan.workflows.failures import explain
 from petgan.workflows.jobs import Job, anchored
 from petgan.workflows.record import Outcome, Status
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from petgan.core.errors import PetganError
+from petgan.core.errors import PetganError, explain
 from petgan.core.naming import RECORD
 from petgan.core.progress import Progress, part
 from petgan.io.atomic import check_folder, clear_remains, contents
-from petgan.workflows.failures import explain
 from petgan.workflows.jobs import Job, Task, plan
 from petgan.workflows.reconstruct import Prepared, engine, prepare, solve
 from petgan.workflows.reconstruct_options import ReconstructOptions
