@@ -25,6 +25,16 @@ def read(tmp_path, text, decimal=None):
         "sep=;\nparticipant_id;osem;gan\n# a comment, or two\ns1;1.5E0;2 000.25\n",
         "subject,sex,osem,gan,remarks\ns1\x00,F,1.5,2000.25,moved 2 mm\n",
         "Value,Method,Subject\n1.5,osem,s1\nValue,Method,Subject\n2000.25,gan,s1",
+        "subject\tosem\tgan\r\ns1\t1,5\t2000,25\r\n".encode("utf-16"),
+        "Größen\rsubject;osem;gan\rs1;1,5;2000,25\r".encode("cp1252"),
+        '"","X.1","X","subject","osem","gan"\n"1",1,4,"s1",1.5,2000.25\n',
+        '"subject" "osem" "gan"\n"first" "s1" 1.5 2000.25\n',
+        "subject osem gan\n1 s1 1.5 2000.25\n",
+        ",Unnamed: 0,index,subject,osem,gan\n0,0,7,s1,1.5,2000.25\n",
+        "Obs    subject    osem    gan\n\n  1    s1    1.5    2000.25  \n",
+        "# subject,osem,gan\n# checked, twice\ns1,1.5,2000.25\n",
+        'subject,osem,gan,note\ns1,1.5,2000.25,"moved,\nthen slept"\n',
+        "subject,osem,gan\ns1,1.5,2000.25\n\nMean ± SD,1.5 ± 0,2 ± 0\nMax,1,2\n95% CI,1,2\nTotal (n = 1),1,2\n",
     ],
 )
 def test_spreadsheet_forms_give_the_clean_result(tmp_path, text):
@@ -40,18 +50,23 @@ def test_a_column_for_each_metric_with_gaps(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a,b\n1,2\n", "no header row has a 'subject'"),
+        ("a,b\n1,2\n", "no header row has a column 'subject'"),
         ("subject,a,b\n", "no measurements"),
         ("subject,a,A\ns,1,2\n", "two columns"),
-        ("subject,a,b\ns,1,2\nMean,1,2\n", "line 3 is a summary"),
+        ("subject,a,b\ns,1,2\nSD,1,2\n", "line 3 .* a summary or a subject"),
+        ('subject,a,note\ns,1,\nt,2,"moved\nu,3,\n', "line 3 opens a quote"),
+        ('subject,a,note\ns,1,"moved\nt,2,by 1"\nu,3,\n', "line 2 opens a quote"),
+        ('subject,a,note\ns,1,"moved', "line 2 opens a quote"),
+        ("subject,a,b,\ns,1,2,\nt,46,2,50.2\n", "line 3 has a cell under no heading"),
+        ("subject,a,b\n1,2,5,3\n2,4,5,6\n", "line 2 has a cell under no heading"),
         ("subject,a,b\ns,1,2\n,1,2\n", "line 3 has no subject"),
-        ("subject,a,b\ns,1,5,2,5\n", "more cells than the header"),
+        ("subject,a,b\ns,1,5,2,5\n", "under no heading"),
         ("subject,a,b\ns,31%,2\n", "'31%' on line 2"),
         ("subject,a,b\ns,about 3,2\nt,4,2\n", "'about 3' on line 2"),
         ("subject;a;b\ns;1.5;2,5\n", "'2,5' on line 2"),
         ("subject;a;b\ns;1.234;2\n", "decimals or thousands"),
         ('subject,a,b\ns,"1,234",2\n', "decimals or thousands"),
-        ("subject,a,b\ns\xe9,1,2\n".encode("cp1252"), "CSV UTF-8"),
+        (b"PK\x03\x04subject", "CSV UTF-8"),
     ],
 )
 def test_unclear_tables_are_refused(tmp_path, text, cause):
@@ -86,3 +101,28 @@ def test_label_names(tmp_path):
     (tmp_path / "names.csv").write_text("label,name\n1,hot\n1,cold\n", encoding="utf-8")
     with pytest.raises(PetganError, match="line 3"):
         read_label_names(tmp_path / "names.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'index\tname\tcolor\n1\t"Left-Putamen"\t#102030\n12\t3rd-Ventricle\t#000000\n',
+        "#No. Label Name:  R G B A\n\n1   Left-Putamen\t236 13 176 0\n12  3rd-Ventricle  1 2 3 0 # CSF\n",
+        '# ITK-SnAP\n  1  255 0 0  1 1 1  "Left-Putamen"\n 12  0 9 0  0.5 1 1  "3rd-Ventricle"\n',
+    ],
+)
+def test_name_tables_of_other_programs(tmp_path, text):
+    (tmp_path / "names.txt").write_text(text, encoding="utf-8")
+    assert read_label_names(tmp_path / "names.txt") == {1: "Left-Putamen", 12: "3rd-Ventricle"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["Köln", "#12", "é", "Ødegård", "mean_01", "Max Müller", "µ±°", "S"])
+def test_subjects_keep_their_names(tmp_path, name, encoding):
+    assert read(tmp_path, f"subject;a\n{name};1\n".encode(encoding))[0].subject == name
+
+
+@pytest.mark.parametrize("mark", [".", ".a", "._", "#NULL!", "#DIV/0!", "<NA>", " "])
+def test_missing_values_of_other_programs(tmp_path, mark):
+    rows = read(tmp_path, f"subject;a\ns;{mark}\nt;1,5\n")
+    assert math.isnan(rows[0].value) and rows[1].value == 1.5

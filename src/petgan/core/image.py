@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,32 @@ class Image:
         """Voxel size in the array's order: (z, y, x)."""
         x, y, z = np.linalg.norm(self.affine_lps[:3, :3], axis=0)
         return float(z), float(y), float(x)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSeries:
+    """The frames or gates of a scan on one grid, indexed from 0. Each is loaded when it is asked for."""
+
+    load: Callable[[int], Image]
+    frames: int
+    starts_s: tuple[float, ...] | None = None  # after the scan's start. None means that the source does not say
+    durations_s: tuple[float, ...] | None = None
+
+    def __len__(self) -> int:
+        return self.frames
+
+    def __getitem__(self, frame: int) -> Image:
+        return self.load(range(self.frames)[frame])
+
+    def __iter__(self) -> Iterator[Image]:
+        return map(self.load, range(self.frames))
+
+    def mean(self) -> Image:
+        """The mean over time. Frames of unknown duration count equally."""
+        weights, values = np.array(self.durations_s or [1] * self.frames, np.float32), np.zeros((), np.float32)
+        for image, weight in zip(self, weights / weights.sum(), strict=True):
+            values = values + weight * image.values
+        return Image(np.asarray(values), image.affine_lps, image.units)
 
 
 def scanner_to_lps(patient_position: str) -> Coordinates:

@@ -1,4 +1,4 @@
-"""Tables of measurements as CSV: petgan's long form, and the forms that people keep in spreadsheets."""
+"""Tables as spreadsheets and statistics programs save them, and petgan's own long form."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,40 @@ from petgan.core.errors import PetganError
 
 MAX_TABLE_BYTES = 100_000_000
 WHOLE = "all"  # the region of a measurement that has none
+SUBJECT_HEADING = r"(subject|participant|patient)s?(id)?|id"
+
+_MAX_TITLE_ROWS = 50
+_MEASUREMENTS = {
+    "subject": SUBJECT_HEADING,
+    "method": r"(method|algorithm|reconstruction)s?",
+    "region": r"(region|roi|voi)s?",
+    "metric": r"(metric|measure)s?",
+    "value": r"values?",
+}
+_LABELS = {"label": r"(label|roi|region)?(index|id|value|number|no)|label", "name": r"(label|roi|region|struct)?name"}
+# Spreadsheets run a cell that starts like this as a formula, unless an apostrophe comes first.
+_FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\u200b\ufeff]")
+_MISSING = re.compile(r"|[-,\u2013\u2014]|\.[a-z_]?|<?n/?a>?|nan|null|none|#(n/a|nv|[a-z/0]+[!?])", re.I)
+_ROW_NUMBERS = re.compile(
+    r"x(\.\d+)?|v1|\.{3}\d+|unnamed: [\d.]+|index|level_0|obs|#|n[or]\.?|_n_?|row(names?|id)?", re.I
+)
+_SUMMARY = re.compile(
+    r"(sub)?totals?|sum(me|mary)?|means?|average|avg|median|overall|st(d?ev|dd?ev)|deviation|variance|m(in|ax)imum"
+    r"|mittelwert|gesamt|moyenne|promedio|gemiddelde"
+)
+_SUMMARY_OR_NAME = re.compile(r"sd|std|sem?|min|max|count|cv|iqr|ci|range|error|dev|all|media")
+_SUMMARY_FILLER = re.compile(r"grand|group|cohort|of|and|standard|subjects|patients|values?|n|s|d")
+_NUMBER = {
+    decimal: re.compile(
+        rf"[+-]?((\d+|[1-9]\d{{0,2}}([{grouping}' \u2019]\d{{3}})+)([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?"
+    )
+    for decimal, grouping in ((".", ","), (",", "."))
+}
+# A line of a colour table: ITK-SNAP's, or else FreeSurfer's and 3D Slicer's.
+_COLOUR_LINE = re.compile(r'\s*(\d+)\s+(?:(?:[\d.]+\s+){6}"(.+)"|([^\s"]*[^\s\d"][^\s"]*)(?:\s+\d+)*)\s*')
+
+_Lines = list[tuple[int, list[str]]]
 
 
 class Row(NamedTuple):
@@ -27,24 +63,40 @@ class Row(NamedTuple):
     value: float
 
 
-# Spreadsheets run a cell that starts like this as a formula, unless an apostrophe comes first.
-_FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
-_HEADINGS = {
-    "subject": r"(subject|participant|patient)s?([ _-]?id)?|id",
-    "method": r"(method|algorithm|reconstruction)s?",
-    "region": r"(region|roi|voi)s?",
-    "metric": r"(metric|measure)s?",
-    "value": r"values?",
-}
-_MISSING = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
-_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\u200b\ufeff]")
-_SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average|median|sd|std|stdev|sem|min|max", re.IGNORECASE)
-_NUMBER = {
-    decimal: re.compile(
-        rf"[+-]?((\d+|[1-9]\d{{0,2}}([{grouping}' \u2019]\d{{3}})+)([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?"
-    )
-    for decimal, grouping in ((".", ","), (",", "."))
-}
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    header: Sequence[str]
+    rows: Mapping[int, Mapping[str, str]]  # by line number, then heading
+
+    def numbers(self, columns: Collection[str], decimal: str | None = None) -> dict[tuple[int, str], float]:
+        """By line and column; NaN where a value is missing. By default the numbers settle the `decimal` mark."""
+        texts = {(n, name): row[name].replace("\u2212", "-") for n, row in self.rows.items() for name in columns}
+        decimal, numbers = decimal or self._decimal_mark(texts), {}
+        for (line, column), text in texts.items():
+            if (number := _parse(text, decimal)) is None:
+                raise PetganError(
+                    f"{self.path}: '{text}' on line {line} ({column}) is not a number such as 12{decimal}5. "
+                    "Remove units and notes, use one decimal mark throughout, and leave missing values empty."
+                )
+            numbers[line, column] = number
+        return numbers
+
+    def _decimal_mark(self, texts: Mapping[tuple[int, str], str]) -> str:
+        """`1,234` alone does not say whether it is about 1 or 1000."""
+        marked = [(line, text) for (line, _), text in texts.items() if re.search(r"\d[.,]|[.,]\d", text)]
+        for _, text in marked:
+            if len(marks := [mark for mark in ".," if _parse(text, mark) is not None]) == 1:
+                return marks[0]
+        usual, other = ",." if self.separator == ";" else ".,"
+        for line, text in marked:
+            if other in text and _parse(text, other) is not None:
+                remedy = "Write it as 1234 or 1.2340" + (", or give `decimal`" if "input" not in self.header else "")
+                raise PetganError(
+                    f"{self.path}: in '{text}' on line {line}, '{other}' could mark decimals or thousands. {remedy}."
+                )
+        return usual
 
 
 def write_table(path: Path, rows: Iterable[Row]) -> None:
@@ -64,11 +116,118 @@ def _cell(item: object) -> str:
     return "" if item is None or item != item else str(item)
 
 
-class _Cell(NamedTuple):
-    line: int
-    column: str
-    key: tuple[str, str, str, str]
-    text: str
+def read_text(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> str:
+    """A user's text file in UTF-8, UTF-16 or Windows-1252, with plain line ends."""
+    from charset_normalizer import from_bytes
+
+    try:
+        if path.stat().st_size > max_bytes:
+            raise PetganError(
+                f"{path}: is too large: the limit is {max_bytes / 1e6:g} MB. Check the name, or split it."
+            )
+        data = path.read_bytes()
+    except OSError as error:
+        raise PetganError(f"{path}: {error.strerror}. Check the name.") from error
+    readings = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
+    decoded = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)  # which fits any bytes
+    if decoded is None or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise PetganError(f"{path}: this is a workbook or other data, not text. Save it as UTF-8 text (CSV UTF-8).")
+    return re.sub(r"\r+\n|\r", "\n", _INVISIBLE.sub("", str(decoded)))
+
+
+def read_cells(path: Path, headings: Mapping[str, str], max_bytes: int = MAX_TABLE_BYTES) -> Table:
+    """Any table, without its titles, comments, empty rows and row numbers.
+
+    `headings` gives each known column a pattern for its spellings, in lower case and with letters and digits only.
+    The first of them must be there. Other columns keep their own headings.
+    """
+    text = read_text(path, max_bytes)
+    separator, start, header = _find_header(path, text, headings)
+    lines = []
+    for line, cells in _lines(path, text + "\n" + separator * len(header), separator, max(len(header) - 1, 1)):
+        repeated = _heading(cells[0], headings) == header[0] and [_heading(c, headings) for c in cells] == header
+        if line > start and not repeated and not _is_comment(cells, len(header)):
+            lines.append((line, cells))
+    if _has_row_names(lines, len(header), quoted=text.split("\n", start)[start - 1].startswith('"')):
+        header = ["", *header]
+    first = next(n for n, name in enumerate(header) if name)  # R and pandas give their row names no heading
+    rows = {}
+    for line, cells in lines:
+        if any(cells[len(header) :]) or any(c and not h for c, h in zip(cells[first:], header[first:], strict=False)):
+            raise PetganError(f"{path}: line {line} has a cell under no heading. Quote cells that hold a separator.")
+        if any(cells[first:]):
+            rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+    counters = [
+        n for n in header if _ROW_NUMBERS.fullmatch(n) and all(re.fullmatch(r"\d*", r[n]) for r in rows.values())
+    ]
+    header = [name for name in header if name and name not in counters]
+    folded = [name.casefold() for name in header]
+    if len(set(folded)) < len(folded):
+        raise PetganError(f"{path}: two columns stand for '{max(folded, key=folded.count)}'. Rename or remove one.")
+    return Table(path, separator, header, {line: {name: row[name] for name in header} for line, row in rows.items()})
+
+
+def _lines(path: Path, text: str, separator: str, per_row: float = math.inf) -> Iterator[tuple[int, list[str]]]:
+    """Line numbers and cells of the rows that hold anything. A cell must not swallow a row of `per_row` separators."""
+    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
+    try:
+        for row in reader:
+            if any(part.count(separator) >= per_row for cell in row if "\n" in cell for part in cell.split("\n")[1:]):
+                raise csv.Error
+            if any(cells := [cell.strip() for cell in row]):
+                yield line, [c[1:] if c[:1] == "'" and _FORMULA.match(c) else c for c in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if per_row < math.inf:
+            raise PetganError(
+                f"{path}: line {line} opens a quote that it does not close. Close or remove it."
+            ) from error
+
+
+def _heading(cell: str, headings: Mapping[str, str]) -> str:
+    bare = re.sub(r"[\s_.#:-]", "", cell).casefold()
+    return next((name for name, pattern in headings.items() if re.fullmatch(pattern, bare)), " ".join(cell.split()))
+
+
+def _find_header(path: Path, text: str, headings: Mapping[str, str]) -> tuple[str, int, list[str]]:
+    """The separator, line and headings of the row that looks most like the header."""
+    key, found = next(iter(headings)), []
+    for separator in ",;\t| ":
+        for line, cells in islice(_lines(path, text[:1_000_000], separator), _MAX_TITLE_ROWS):
+            if key in (header := [_heading(cell, headings) for cell in cells]):
+                rank = separator != " " and sum(map(bool, header)) > 1, len(headings.keys() & header)
+                found.append((rank, (separator, line, header)))
+    if not found:
+        raise PetganError(f"{path}: no header row has a column '{key}'. Use headings from: {', '.join(headings)}.")
+    return max(found, key=lambda candidate: candidate[0])[1]
+
+
+def _is_comment(cells: list[str], width: int) -> bool:
+    """A row that fills the table's columns is data, even if it starts like `#12`."""
+    if width > 1 and not any(cells[1:]):
+        return cells[0].startswith(("#", "```"))
+    return cells[0].startswith("# ") and (len(cells) != width or width == 1)
+
+
+def _has_row_names(lines: _Lines, width: int, quoted: bool) -> bool:
+    """R's write.table starts every row with its name, and leaves that column out of the header."""
+    rows = [cells for _, cells in lines]
+    if any(len(cells) != width + 1 for cells in rows) or not any(cells[-1] for cells in rows):
+        return False
+    numbered = all(cells[0].isdecimal() and _parse(cells[1], ".") is _parse(cells[1], ",") is None for cells in rows)
+    return (quoted or numbered) and len({cells[0] for cells in rows}) == len(rows)
+
+
+def _parse(text: str, decimal: str) -> float | None:
+    if _NUMBER[decimal].fullmatch(text):
+        return float(re.sub(rf"[^\deE+\-{decimal}]", "", text).replace(",", "."))
+    if re.fullmatch(r"[+-]?inf", text, re.I):
+        return float(text)
+    return math.nan if _MISSING.fullmatch(text) else None
+
+
+def _tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.split()))
 
 
 def read_table(path: Path, decimal: str | None = None) -> list[Row]:
@@ -77,149 +236,67 @@ def read_table(path: Path, decimal: str | None = None) -> list[Row]:
     Beside `method`, numbers stand under `value` or in one column for each metric. `region` and `metric` are optional.
     `decimal` is "." or ","; by default the numbers themselves settle it.
     """
-    layouts = f"{','.join(Row._fields)}, or 'subject' and one column for each method"
-    separator, header, lines = _find_header(path, "subject", layouts)
-    cells = list(_melt(path, header, lines))
-    if "value" not in header:
-        cells = _without_remarks(cells)
-    if not cells:
+    table = _without_summaries(read_cells(path, _MEASUREMENTS))
+    columns, rows = _number_columns(table), []
+    for (line, column), value in table.numbers(columns, decimal).items():
+        named = {"region": WHOLE, "metric": "value", **table.rows[line], **columns[column]}
+        subject, method, region, metric = key = [_tidy(named[field]) for field in Row._fields[:4]]
+        if not all(key):
+            field = Row._fields[key.index("")]
+            raise PetganError(f"{path}: line {line} has no {field}. Fill it in on every row, or remove the line.")
+        rows.append(Row(subject, method, region, metric, value))
+    if not rows:
         raise PetganError(f"{path}: there are no measurements under the header. Add a row for each subject.")
-    decimal = decimal or _decimal_mark(path, cells, separator)
-    return [Row(*cell.key, _value(path, cell, decimal)) for cell in cells]
+    return rows
+
+
+def _without_summaries(table: Table) -> Table:
+    """Leave out rows such as `Mean ± SD`. Alone, `SD` or `Max` could as well be a person."""
+    rows, in_summary = {}, False
+    for line, row in table.rows.items():
+        name = re.sub(r"n ?= ?\d+|\d+ ?%", "", row["subject"].casefold())
+        words = [word for word in re.findall(r"[^\W_]+", name) if not _SUMMARY_FILLER.fullmatch(word)]
+        sure = sum(bool(_SUMMARY.fullmatch(word)) for word in words)
+        unsure = sum(bool(_SUMMARY_OR_NAME.fullmatch(word)) for word in words)
+        if sure + unsure < len(words) or not (words or (in_summary and len(row["subject"]) > 1) or name == "n"):
+            rows[line], in_summary = row, False
+        elif not (in_summary := in_summary or bool(sure)):
+            raise PetganError(
+                f"{table.path}: line {line} ('{row['subject']}') could be a summary or a subject. Remove or rename it."
+            )
+    return replace(table, rows=rows)
+
+
+def _number_columns(table: Table) -> dict[str, dict[str, str]]:
+    """For each column that holds numbers, what its heading says about them. Columns of words are remarks."""
+    header = table.header
+    if "value" in header and "method" in header:
+        return {"value": {}}
+    if "value" in header or {"method", "metric"} <= set(header):
+        absent = "method" if "value" in header else "value"
+        raise PetganError(f"{table.path}: there is no '{absent}' column. Add one, or give each method its own column.")
+
+    def is_remark(name: str) -> bool:
+        filled = [row[name] for row in table.rows.values() if not _MISSING.fullmatch(row[name])]
+        return bool(filled) and all(text[0].isalpha() and text.casefold() != "inf" for text in filled)
+
+    role = "metric" if "method" in header else "method"
+    return {name: {role: name} for name in header if name not in _MEASUREMENTS and not is_remark(name)}
 
 
 def read_label_names(path: Path) -> dict[int, str]:
-    """Read the columns `label` and `name`."""
-    _, header, lines = _find_header(path, "label", "label,name")
+    """Read the columns `label` (BIDS: `index`) and `name`, or a colour table of FreeSurfer, 3D Slicer or ITK-SNAP."""
+    lines = enumerate(read_text(path).split("\n"), 1)
+    colours = {n: _COLOUR_LINE.fullmatch(bare) for n, line in lines if (bare := line.partition("#")[0].strip())}
+    if all(colours.values()):
+        rows = {n: (found[1], found[2] or found[3]) for n, found in colours.items() if found}
+    else:
+        rows = {n: (row["label"], row.get("name", "")) for n, row in read_cells(path, _LABELS).rows.items()}
     names: dict[int, str] = {}
-    for line, cells in lines:
-        row = dict(zip(map(str.casefold, header), cells, strict=False))
-        label, name = _parse(row.get("label", ""), "."), row.get("name", "")
+    for line, (text, name) in rows.items():
+        label, name = _parse(text, "."), _tidy(name)
         if label is None or not (label.is_integer() and name) or names.setdefault(int(label), name) != name:
             raise PetganError(f"{path}: line {line} needs a new whole number under 'label', and text under 'name'.")
     if not names:
         raise PetganError(f"{path}: there are no names under the header. Add a row for each label.")
     return names
-
-
-def _read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise PetganError(f"{path}: a table may hold at most {MAX_TABLE_BYTES // 10**6} MB. Split it by metric.")
-        return unicodedata.normalize("NFC", _INVISIBLE.sub("", path.read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise PetganError(f"{path}: {error.strerror}. Give the path of a CSV file.") from error
-    except UnicodeDecodeError as error:
-        raise PetganError(f"{path}: this is not UTF-8 text. In the spreadsheet, save it as CSV UTF-8.") from error
-
-
-def _lines(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and tidied cells of the rows that hold anything."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [" ".join(cell.split()) for cell in row]
-            if any(cells):
-                yield reader.line_num, [c[1:] if c[:1] == "'" and _FORMULA.match(c) else c for c in cells]
-    except csv.Error as error:
-        raise PetganError(f"{path}: this is not readable CSV ({error}). Save it again as CSV UTF-8.") from error
-
-
-def _heading(cell: str) -> str:
-    return next((name for name, pattern in _HEADINGS.items() if re.fullmatch(pattern, cell, re.IGNORECASE)), cell)
-
-
-def _find_header(path: Path, key: str, layouts: str) -> tuple[str, list[str], Iterator[tuple[int, list[str]]]]:
-    """The separator, the first row that has the column `key`, and the rows under it. Titles may stand above."""
-    text = _read_text(path)
-    for separator in ",;\t|":
-        lines = _lines(path, text, separator)
-        for _, (_, cells) in zip(range(50), lines, strict=False):
-            header = [_heading(cell) for cell in cells]
-            if key in map(str.casefold, header) and sum(map(bool, header)) > 1:
-                return separator, header, lines
-    raise PetganError(f"{path}: no header row has a '{key}' column. Use the columns {layouts}.")
-
-
-def _number_columns(path: Path, header: list[str]) -> dict[str, dict[str, str]]:
-    """For each column that holds numbers, what its heading says about them."""
-    named = [name.casefold() for name in header if name]
-    if repeated := [name for name in named if named.count(name) > 1]:
-        raise PetganError(f"{path}: two columns stand for '{repeated[0]}'. Rename or remove one.")
-    if "value" in header and "method" in header:
-        return {"value": {}}
-    if "value" in header or {"method", "metric"} <= set(header):
-        absent = "method" if "value" in header else "value"
-        raise PetganError(f"{path}: there is no '{absent}' column. Add one, or give each method its own column.")
-    role = "metric" if "method" in header else "method"
-    return {name: {role: name} for name in header if name and name not in _HEADINGS}
-
-
-def _melt(path: Path, header: list[str], lines: Iterator[tuple[int, list[str]]]) -> Iterator[_Cell]:
-    columns = _number_columns(path, header)
-    for line, cells in lines:
-        if [_heading(cell) for cell in cells[:1]] == header[:1] and [_heading(cell) for cell in cells] == header:
-            continue  # tables pasted under each other
-        if sum(map(bool, cells)) == 1 and cells[0].startswith(("#", "```")):
-            continue
-        if any(cells[len(header) :]):
-            raise PetganError(f"{path}: line {line} has more cells than the header. Quote cells that hold a separator.")
-        named = (
-            {"region": WHOLE, "metric": "value"} | dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-        )
-        if _SUMMARY.fullmatch(named["subject"]):
-            raise PetganError(
-                f"{path}: line {line} is a summary ('{named['subject']}'), not a subject. Remove or rename it."
-            )
-        for column, meaning in columns.items():
-            subject, method, region, metric = key = [(named | meaning)[field] for field in Row._fields[:4]]
-            if not all(key):
-                field = Row._fields[key.index("")]
-                raise PetganError(f"{path}: line {line} has no {field}. Fill it in on every row, or remove the line.")
-            yield _Cell(line, column, (subject, method, region, metric), named[column].replace("\u2212", "-"))
-
-
-def _without_remarks(cells: list[_Cell]) -> list[_Cell]:
-    """Leave out the columns that hold words and nothing like a number, such as sex or remarks."""
-    filled = [cell for cell in cells if cell.text.casefold() not in _MISSING]
-    numeric = {cell.column for cell in filled if not cell.text[0].isalpha() or cell.text.casefold() == "inf"}
-    remarks = {cell.column for cell in filled} - numeric
-    return [cell for cell in cells if cell.column not in remarks]
-
-
-def _parse(text: str, decimal: str) -> float | None:
-    if text.casefold() in _MISSING:
-        return math.nan
-    if text.casefold().lstrip("+-") == "inf":
-        return float(text)
-    if not _NUMBER[decimal].fullmatch(text):
-        return None
-    return float(re.sub(rf"[^\deE+\-{decimal}]", "", text).replace(",", "."))
-
-
-def _decimal_mark(path: Path, cells: list[_Cell], separator: str) -> str:
-    """The mark under which the numbers make sense. `1,234` alone does not say whether it is about 1 or 1000."""
-    marked = [cell for cell in cells if "." in cell.text or "," in cell.text]
-    for cell in marked:
-        marks = [mark for mark in ".," if _parse(cell.text, mark) is not None]
-        if len(marks) == 1:
-            return marks[0]
-    usual, other = ",." if separator == ";" else ".,"
-    for cell in marked:
-        if other in cell.text and _parse(cell.text, other) is not None:
-            raise PetganError(
-                f"{path}: in '{cell.text}' on line {cell.line}, '{other}' could mark decimals or thousands. "
-                "Give --decimal point or --decimal comma."
-            )
-    return usual
-
-
-def _value(path: Path, cell: _Cell, decimal: str) -> float:
-    value = _parse(cell.text, decimal)
-    if value is None:
-        _, method, _, metric = cell.key
-        raise PetganError(
-            f"{path}: '{cell.text}' on line {cell.line} ({method}, {metric}) is not a number such as 12{decimal}5. "
-            "Remove units and notes, use one decimal mark throughout, and leave missing values empty."
-        )
-    return value

@@ -53,8 +53,9 @@ def read_nifti(path: Path, sidecar: Path) -> StoredImage:
 
     durations = [finite(item) or 0 for item in np.atleast_1d(np.array(keys.get("FrameDuration"), object))]
     timed = len(durations) == shape[3] and min(durations) > 0
+    starts = keys.get("FrameTimesStart") if timed else None
     facts = _facts(keys, units, notes)
-    return StoredImage(load, shape[3], affine, units, facts, (path, sidecar), durations if timed else None)
+    return StoredImage(load, shape[3], affine, units, facts, (path, sidecar), durations if timed else None, starts)
 
 
 def read_itk(path: Path) -> StoredImage:

@@ -11,7 +11,7 @@ import numpy as np
 
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
-from petgan.core.image import Image, ascending
+from petgan.core.image import Image, ImageSeries, ascending
 from petgan.io.images.stored import ImageFacts, StoredImage
 from petgan.io.interfile import header_beside
 
@@ -78,6 +78,15 @@ def read_labelled(
     )
     facts = replace(facts, notes=(*facts.notes, *notes))
     return LabelledImage(ascending(image), *_names(path, facts), facts, stored.files)
+
+
+def read_series(path: Path | str, *, series: str | None = None, suv: bool = False, missing: float = 0.0) -> ImageSeries:
+    """Every frame with its start and duration; see `read_labelled`."""
+    stored = _open(Path(path), series, "PT")
+    times = (tuple(given) if given else None for given in (stored.starts_s, stored.durations_s))
+    return ImageSeries(
+        lambda n: read_labelled(path, frame=n + 1, series=series, suv=suv, missing=missing).image, stored.frames, *times
+    )
 
 
 def read_names(path: Path, series: str | None = None) -> tuple[str, str]:

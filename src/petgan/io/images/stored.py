@@ -69,6 +69,7 @@ class StoredImage:
     facts: ImageFacts
     files: tuple[Path, ...]
     durations_s: Sequence[float] | None = None
+    starts_s: Sequence[float] | None = None
 
 
 def known_units(text: str) -> str:
