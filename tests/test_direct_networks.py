@@ -11,9 +11,9 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid, SinogramGeometry
 from petgan.core.sinogram import Sinogram
 from petgan.networks.presets import build_generator, network_config
-from petgan.networks.weights import load_weights, save_weights
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Settings
+from petgan.networks.weights import save_weights
+from petgan.recon.methods import Gan
+from petgan.recon.run import reconstruct
 from petgan.training.plane_data import PlaneData, PlaneDataConfig
 
 GRID = Grid(64, 4.0)
@@ -47,7 +47,7 @@ def test_training_pairs_match_however_they_are_mirrored(tmp_path):
 def test_a_perfect_network_gives_the_right_place_and_true_units(first_view_rad, arc_radius_mm):
     geometry = SinogramGeometry(1, 90, 120, 3.0, 2.5, first_view_rad, arc_radius_mm)
     model = SimpleNamespace(generator=perfect_network, config=SimpleNamespace(latent=1))
-    image = reconstruct(Sinogram(stack(geometry, BODY, SPOT), geometry), GRID, Settings(), model).values[0]
+    image = reconstruct(Sinogram(stack(geometry, BODY, SPOT), geometry), GRID, Gan(network=model)).values[0]
     assert image[disc(64, 4, (45, 20), 10)].mean() == pytest.approx(800, rel=0.06)
     for mirrored in ((-45, 20), (45, -20), (-45, -20)):
         assert image[disc(64, 4, mirrored, 10)].mean() == pytest.approx(200, rel=0.08)
@@ -61,7 +61,7 @@ def test_any_weights_keep_each_planes_total(tmp_path):
     save_weights(tmp_path / "w", build_generator(network_config("paper", {"width": 1})))
     geometry, levels = SinogramGeometry(3, 40, 100, 3.0, 3.0), np.float32([1, 0, 0.01])
     sinogram = Sinogram(stack(geometry, BODY) * levels[:, None, None], geometry)
-    image = reconstruct(sinogram, GRID, Settings(), load_weights(tmp_path / "w")).values
+    image = reconstruct(sinogram, GRID, Gan(weights=str(tmp_path / "w"))).values
     assert image.sum((1, 2)) * GRID.pixel_mm**2 == pytest.approx(levels * 200 * np.pi * 85 * 65, rel=0.01)
 
 
@@ -70,4 +70,4 @@ def test_an_empty_image_of_an_active_plane_is_refused(tmp_path):
     torch.nn.init.constant_(generator.module1[-1].bias, -9)
     save_weights(tmp_path / "w", generator)
     with pytest.raises(PetganError, match="Train them for longer"):
-        reconstruct(Sinogram(stack(geometry, BODY), geometry), GRID, Settings(), load_weights(tmp_path / "w"))
+        reconstruct(Sinogram(stack(geometry, BODY), geometry), GRID, Gan(weights=str(tmp_path / "w")))

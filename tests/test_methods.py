@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,16 +8,24 @@ from analytic import disc, stack
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid, SinogramGeometry
 from petgan.core.image import PATIENT_POSITIONS, to_patient
-from petgan.core.sinogram import ScanInfo, Sinogram
-from petgan.recon import gan, methods
-from petgan.recon.methods import choose_grid, reconstruct
+from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
+from petgan.networks.weights import load_weights
+from petgan.operators.base import boxed
+from petgan.recon import gan, run
+from petgan.recon.grid import choose_grid, lattice_for
+from petgan.recon.methods import Fbp, Filter, Gan, Method, MethodOptions, Osem
 from petgan.recon.pieces import overlapping
-from petgan.recon.settings import Filter, Method, Settings
+from petgan.recon.run import reconstruct
+from petgan.recon.stack import StackModel
 
 GEOMETRY = SinogramGeometry(6, 84, 100, 3.0, 3.0, 0.05, 200.0)
 GRID = Grid(80, 3.0)
 BODY, SPOT = ((6, -4), (90, 75)), ((45, 21), (12, 12), 4.0)
 QUIET = disc(80, 3.0, (-20, -15), 40)
+
+
+def made(method, psf_fwhm_mm=0):
+    return MethodOptions(psf_fwhm_mm=psf_fwhm_mm).reconstructor(method)
 
 
 def noisy(counts_per_mm, seed=0, geometry=GEOMETRY):
@@ -25,12 +34,12 @@ def noisy(counts_per_mm, seed=0, geometry=GEOMETRY):
     multiplier = np.exp(0.0096 * lines) / np.float32(counts_per_mm)
     randoms = np.full_like(lines, 0.5 * (lines / multiplier).mean())
     counts = np.random.default_rng(seed).poisson(lines / multiplier + randoms).astype(np.float32)
-    return Sinogram(counts, geometry, multiplier=multiplier, background=randoms)
+    return Sinogram(counts, geometry, multiplier=multiplier, background=randoms, statistics=Statistics.POISSON)
 
 
 @pytest.mark.parametrize("method", Method)
 def test_position_and_level_from_exact_line_integrals(method):
-    image = reconstruct(Sinogram(stack(GEOMETRY, BODY, SPOT), GEOMETRY), GRID, Settings(method)).values.mean(0)
+    image = reconstruct(Sinogram(stack(GEOMETRY, BODY, SPOT), GEOMETRY), GRID, made(method)).values.mean(0)
     excess = np.clip(image - 2, 0, None)
     centroid = [excess.sum(axis) @ GRID.axis_mm / excess.sum() for axis in (0, 1)]
     assert centroid == pytest.approx(SPOT[0], abs=0.15)
@@ -42,8 +51,7 @@ def test_position_and_level_from_exact_line_integrals(method):
 def test_every_filter_keeps_the_level_and_lowers_the_noise(window):
     scan = noisy(3)
     ramp, image = (
-        reconstruct(scan, GRID, Settings(Method.FBP, filter=w, cutoff=c)).values
-        for w, c in ((Filter.RAMP, 1), (window, 0.8))
+        reconstruct(scan, GRID, Fbp(filter=w, cutoff=c)).values for w, c in ((Filter.RAMP, 1), (window, 0.8))
     )
     assert image[:, QUIET].mean() == pytest.approx(1, abs=0.02)
     assert image[:, QUIET].std() < 0.9 * ramp[:, QUIET].std()
@@ -54,21 +62,21 @@ def test_every_filter_keeps_the_level_and_lowers_the_noise(window):
 def test_osem_has_no_bias_from_negative_or_sparse_data(counts_per_mm, raw):
     geometry = replace(GEOMETRY, planes=60)
     scan = noisy(counts_per_mm, geometry=geometry)
-    result = reconstruct(scan if raw else Sinogram(scan.corrected, geometry), GRID, Settings(Method.OSEM))
+    result = reconstruct(scan if raw else Sinogram(scan.corrected, geometry), GRID, Osem())
     assert result.values.sum() / 60 * 9 == pytest.approx(np.pi * 90 * 75, rel=0.04)
     assert result.misfit == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("subsets", [1, 5, 84, 500])
 def test_any_number_of_subsets(subsets):
-    settings = Settings(Method.OSEM, subsets=subsets, iterations=max(20 // subsets, 2))
+    settings = Osem(subsets=subsets, iterations=max(20 // subsets, 2))
     image = reconstruct(Sinogram(stack(GEOMETRY, BODY), GEOMETRY), GRID, settings).values
     assert image[:, QUIET].mean() == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize("method", Method)
 def test_scaling_the_data_scales_the_image(method):
-    data, settings = noisy(1).corrected, Settings(method, psf_fwhm_mm=4)
+    data, settings = noisy(1).corrected, made(method, psf_fwhm_mm=4)
     plain, *scaled = (
         reconstruct(Sinogram(data * np.float32(k), GEOMETRY), GRID, settings).values / k for k in (1, 1e-9, 1e9)
     )
@@ -80,16 +88,16 @@ def test_degenerate_data_give_finite_images(method):
     zeros = np.zeros(GEOMETRY.shape, np.float32)
     one_count, one_plane = zeros.copy(), zeros.copy()
     one_count[2, 10, 40], one_plane[0] = 1, stack(GEOMETRY, BODY)[0]
-    assert not reconstruct(Sinogram(zeros, GEOMETRY), GRID, Settings(method)).values.any()
+    assert not reconstruct(Sinogram(zeros, GEOMETRY), GRID, made(method)).values.any()
     for data in (one_count, one_plane, -one_plane, np.random.default_rng(0).standard_normal(zeros.shape, np.float32)):
-        result = reconstruct(Sinogram(data, GEOMETRY), GRID, Settings(method, psf_fwhm_mm=4))
+        result = reconstruct(Sinogram(data, GEOMETRY), GRID, made(method, psf_fwhm_mm=4))
         assert np.isfinite(result.values).all()
         assert np.isfinite(result.misfit)
 
 
 def test_a_grid_smaller_than_the_object_shows_its_middle_unharmed():
     scan = Sinogram(stack(GEOMETRY, BODY, SPOT), GEOMETRY)
-    whole, part = (reconstruct(scan, Grid(n, 3.0), Settings(Method.OSEM)).values for n in (80, 30))
+    whole, part = (reconstruct(scan, Grid(n, 3.0), Osem()).values for n in (80, 30))
     np.testing.assert_allclose(part, whole[:, 25:55, 25:55], atol=1e-4)
 
 
@@ -104,9 +112,9 @@ def test_the_pixel_grows_for_the_object_but_not_for_noise():
 @pytest.mark.parametrize("method", [Method.OSEM_PSF, Method.GAN])
 def test_slabs_leave_no_seams(method, monkeypatch):
     geometry = replace(GEOMETRY, planes=60)
-    scan, settings = noisy(10, geometry=geometry), Settings(method, psf_fwhm_mm=4)
+    scan, settings = noisy(10, geometry=geometry), made(method, psf_fwhm_mm=4)
     whole = reconstruct(scan, GRID, settings).values
-    monkeypatch.setattr(methods, "_SLAB_VOXELS", 1)
+    monkeypatch.setattr(run, "_SLAB_VOXELS", 1)
     assert np.abs(reconstruct(scan, GRID, settings).values - whole)[:, QUIET].mean((1,)).max() < 0.02
 
 
@@ -115,12 +123,30 @@ def test_the_gan_keeps_the_activity_of_a_point_source_in_air():
     sigma_mm, offset_mm = 4.4 / 2.355, geometry.s_mm - 31 * np.cos(geometry.angles_rad)[:, None]
     squares = offset_mm**2 + (2.0 * np.arange(-7, 8))[:, None, None] ** 2
     lines = np.float32(np.exp(-squares / (2 * sigma_mm**2)) / (2 * np.pi * sigma_mm**2))
-    image = reconstruct(Sinogram(lines, geometry), Grid(64, 2.0), Settings(psf_fwhm_mm=4.4)).values
+    image = reconstruct(Sinogram(lines, geometry), Grid(64, 2.0), Gan(psf_fwhm_mm=4.4)).values
     assert image.sum() * 8 == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("form", ["raw", "corrected"])
+def test_the_network_gets_the_input_it_was_trained_on_and_gives_the_released_image(form):
+    """The stored values come from the first release. If the input must change, the weights must be trained again."""
+    golden = np.load(Path(__file__).parent / "golden/gan.npz")
+    geometry = SinogramGeometry(6, 56, 40, 3.0, 3.0, 0.05, 200.0)
+    prompts, multiplier = np.float32(golden["prompts"]), np.float32(golden["multiplier"])
+    scan = Sinogram(
+        prompts, geometry, multiplier=multiplier, background=np.full_like(prompts, 8), statistics=Statistics.POISSON
+    )
+    scan = scan if form == "raw" else Sinogram(scan.corrected, geometry)
+    model = StackModel(scan, lattice_for(scan, Grid(32, 3.0)), gan.SUBSETS, 4.0)
+    evidence = gan.gather_evidence(model)
+    image = boxed(gan.generate(evidence, load_weights().generator, model, 2, 0), model.lattice)
+    for name, found in (("inputs", evidence.inputs[:, 1:6:2, ::2, ::2]), ("image", image[1::2])):
+        np.testing.assert_allclose(found * model.unit, golden[f"{form}_{name}"], rtol=2e-3, atol=1e-3)
+    np.testing.assert_allclose(evidence.conditions, golden[f"{form}_conditions"], atol=1e-4)
+
+
 def test_strips_leave_no_seams(monkeypatch):
-    scan, grid, settings = noisy(3), Grid(160, 1.2), Settings(psf_fwhm_mm=4)
+    scan, grid, settings = noisy(3), Grid(160, 1.2), Gan(psf_fwhm_mm=4)
     whole = reconstruct(scan, grid, settings).values
     monkeypatch.setattr(gan, "_STRIP_VOXELS", 1)
     assert 0 < np.abs(reconstruct(scan, grid, settings).values - whole).mean((0, 2)).max() < 0.003
@@ -137,8 +163,8 @@ def test_pieces_keep_every_index_once_with_its_overlap():
 
 
 def test_absurdly_small_pixels_are_refused():
-    with pytest.raises(PetganError, match="pixel-size"):
-        reconstruct(Sinogram(stack(GEOMETRY, BODY), GEOMETRY), Grid(256, 0.02), Settings(Method.FBP))
+    with pytest.raises(PetganError, match="pixel_mm"):
+        reconstruct(Sinogram(stack(GEOMETRY, BODY), GEOMETRY), Grid(256, 0.02), Fbp())
 
 
 def test_patient_positions():

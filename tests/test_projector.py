@@ -43,7 +43,7 @@ def test_back_projection_is_the_adjoint(seed):
     image = torch.from_numpy(rng.random((len(lattice.xy_mm), 5), np.float32) ** 8)
     forward = resolution.forward(system.forward(image))
     lines = torch.from_numpy(rng.random(forward.shape, np.float32) ** 8)
-    back = system.back(resolution.back(lines))
+    back = system.adjoint(resolution.adjoint(lines))
     assert float((forward * lines).sum()) == pytest.approx(float((image * back).sum()), rel=1e-4)
 
 

@@ -71,8 +71,7 @@ class Projector:
     def forward(self, image: Tensor) -> Tensor:
         return (self._forward @ image).view(*self.shape, -1)
 
-    def back(self, sinogram: Tensor) -> Tensor:
-        """The exact adjoint of `forward`."""
+    def adjoint(self, sinogram: Tensor) -> Tensor:
         return self._back @ sinogram.contiguous().flatten(0, 1)
 
 
@@ -109,19 +108,21 @@ def _bin_position(s_mm: Array, geometry: SinogramGeometry) -> Array:
     return np.clip(arc_mm / np.float32(geometry.bin_mm) + (geometry.bins // 2 + 0.5), -2, geometry.bins + 2)
 
 
-def project(volume: Array, pixel_mm: float, geometry: SinogramGeometry, poses: Sequence[Pose] = STILL) -> Array:
+def project(
+    volume: Array, pixel_mm: float, geometry: SinogramGeometry, poses: Sequence[Pose] = STILL, device: str = "cpu"
+) -> Array:
     """Line integrals, of shape (planes, views, bins), of a centred (planes, y, x) volume on scanner axes."""
     result = np.zeros((len(volume), geometry.views, geometry.bins), np.float32)
     rows, columns = np.nonzero(volume.any(0))
     if not len(rows):
         return result
     xy_mm = np.stack([centres_mm(volume.shape[2], pixel_mm)[columns], centres_mm(volume.shape[1], pixel_mm)[rows]], 1)
-    image = torch.from_numpy(np.ascontiguousarray(volume[:, rows, columns].T, np.float32))
+    image = torch.from_numpy(np.ascontiguousarray(volume[:, rows, columns].T, np.float32)).to(device)
     step = max(200_000 // len(rows), 1)  # few enough views for the matrix to be built in cache
 
     def fill(first: int) -> None:
-        part = Projector(geometry, xy_mm, pixel_mm, slice(first, first + step), poses=poses)
-        result[:, part.views] = part.forward(image).permute(2, 0, 1).numpy()
+        part = Projector(geometry, xy_mm, pixel_mm, slice(first, first + step), poses=poses, device=device)
+        result[:, part.views] = part.forward(image).permute(2, 0, 1).cpu().numpy()
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(fill, range(0, geometry.views, step)))
@@ -158,20 +159,16 @@ class System:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return list(pool.map(build, order.tolist()))
 
-    @cached_property
-    def _pixels(self) -> Tensor:
-        return torch.from_numpy(np.flatnonzero(self.lattice.mask)).to(self.device)
-
     def forward(self, image: Tensor) -> Tensor:
         result = image.new_empty(self.lattice.geometry.views, self.bins.stop - self.bins.start, image.shape[1])
         for subset in self.subsets:
             result[subset.views] = subset.forward(image)
         return result
 
-    def back(self, sinogram: Tensor) -> Tensor:
-        result = sinogram.new_zeros(len(self._pixels), sinogram.shape[2])
+    def adjoint(self, sinogram: Tensor) -> Tensor:
+        result = sinogram.new_zeros(len(self.lattice.indices), sinogram.shape[2])
         for subset in self.subsets:
-            result += subset.back(sinogram[subset.views])
+            result += subset.adjoint(sinogram[subset.views])
         return result
 
     def lines(self, stack: Array) -> Tensor:
@@ -179,14 +176,6 @@ class System:
         return (
             torch.from_numpy(np.array(stack[:, :, self.bins], np.float32)).permute(1, 2, 0).contiguous().to(self.device)
         )
-
-    def boxed(self, image: Tensor) -> Tensor:
-        """A (pixels, planes) image as (planes, rows, columns) on the lattice's box."""
-        box = image.new_zeros(self.lattice.mask.size, image.shape[1]).index_copy_(0, self._pixels, image)
-        return box.T.contiguous().view(-1, *self.lattice.mask.shape)
-
-    def unboxed(self, box: Tensor) -> Tensor:
-        return box.flatten(1).T.contiguous().index_select(0, self._pixels)
 
 
 @lru_cache(maxsize=2)
@@ -208,7 +197,7 @@ class Resolution:
     def forward(self, lines: Tensor) -> Tensor:
         return lines if self._sharp else self._along_bins(lines @ self._axial.T, adjoint=False)
 
-    def back(self, lines: Tensor) -> Tensor:
+    def adjoint(self, lines: Tensor) -> Tensor:
         return lines if self._sharp else self._along_bins(lines @ self._axial, adjoint=True)
 
     def _along_bins(self, lines: Tensor, adjoint: bool) -> Tensor:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from petgan.core.geometry import Array, Coordinates, SinogramGeometry
-from petgan.corrections.rebinning import mirrored
+from petgan.core.geometry import Array, Coordinates, SinogramGeometry, mirrored
 
 SIZE = 256
 _SPARE_BINS = 2

@@ -72,6 +72,15 @@ class Lattice:
         y, x = self._box_mm
         return (np.stack([x, y], -1) @ _NORMALS.T <= self._reach_mm).all(-1) & (np.hypot(x, y) <= self._radius_mm)
 
+    @cached_property
+    def indices(self) -> NDArray[np.intp]:
+        """Where its pixels lie in the flattened box."""
+        return np.flatnonzero(self.mask)
+
+    @property
+    def voxel_mm(self) -> tuple[float, float, float]:
+        return self.geometry.plane_mm, self.grid.pixel_mm, self.grid.pixel_mm
+
     @property
     def xy_mm(self) -> Coordinates:
         y, x = self._box_mm

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from petgan.core.dead_bins import reciprocal
 from petgan.core.geometry import Array, Coordinates
 from petgan.core.image import scanner_to_lps
 from petgan.core.sinogram import Correction, ScanInfo, Sinogram
-from petgan.corrections.timing import reciprocal
 
 
 def plane_sensitivity(sinogram: Sinogram) -> Coordinates:

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
+from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
-from petgan.core.geometry import STILL, Array, Coordinates, Grid, SinogramGeometry
-from petgan.core.sinogram import Sinogram
-from petgan.corrections.timing import fill_gaps
+from petgan.core.geometry import STILL, Array, Coordinates, SinogramGeometry
 from petgan.networks.compact import fixed_latent
+from petgan.operators.base import unboxed
 from petgan.operators.reorganisation import SIZE, occupied_mm, reorganise
-from petgan.operators.support import Lattice, find_support, whole_field
-from petgan.recon.settings import Settings
+from petgan.recon.stack import StackModel
 
 if TYPE_CHECKING:
     from petgan.networks.weights import Model
@@ -32,9 +31,9 @@ def network_input(lines: Array, geometry: SinogramGeometry, half_width_mm: float
     return 2 * np.divide(values, peaks, np.zeros_like(values), where=peaks > 1e-5 * square.high) - 1
 
 
-@torch.inference_mode()
-def reconstruct_paper(sinogram: Sinogram, grid: Grid, settings: Settings, model: Model) -> Array:
-    """The (planes, y, x) image. Each plane is scaled so that its projection has the same total as the data."""
+def reconstruct_direct(stack: StackModel, model: Model, modules: int, seed: int) -> torch.Tensor:
+    """Each plane is scaled so that its projection has the same total as the data."""
+    sinogram, lattice, grid = stack.sinogram, stack.lattice, stack.lattice.grid
     if sinogram.poses != STILL:
         raise PetganError(
             f"{model.name}: {model.preset} weights cannot model motion. Use compact weights, or osem-psf."
@@ -42,13 +41,12 @@ def reconstruct_paper(sinogram: Sinogram, grid: Grid, settings: Settings, model:
     geometry, lines = sinogram.geometry, fill_gaps(sinogram)
     half_width_mm = _MARGIN * occupied_mm(lines, geometry)
     inputs = torch.from_numpy(network_input(lines, geometry, half_width_mm))[:, None, None]
-    style = fixed_latent(model.config.latent, settings.seed).to(settings.device) if settings.modules == 2 else None
-    lattice = Lattice(grid, find_support(sinogram) or whole_field(geometry), geometry)
+    style = fixed_latent(model.config.latent, seed).to(stack.device) if modules == 2 else None
     points = _sample_points(lattice.xy_mm, grid.pixel_mm, geometry.first_view_rad, half_width_mm)
     boxed = np.zeros((geometry.planes, *lattice.mask.shape), np.float32)
     for first in range(0, geometry.planes, _PLANES_AT_ONCE):
         planes = slice(first, first + _PLANES_AT_ONCE)
-        image = model.generator(inputs[planes].to(settings.device), torch.empty(0), style)[1].cpu()
+        image = model.generator(inputs[planes].to(stack.device), torch.empty(0), style)[1].cpu()
         activity = (image + 1).clamp_min(0).view(1, -1, SIZE, SIZE)
         boxed[planes, lattice.mask] = grid_sample(activity, points, align_corners=False)[0].mean(-1).numpy()
     # Every view of a plane adds up to the integral of its image.
@@ -58,7 +56,7 @@ def reconstruct_paper(sinogram: Sinogram, grid: Grid, settings: Settings, model:
     if wanted[found == 0].sum() > 0.01 * wanted.sum():
         raise PetganError(f"{model.name}: these weights leave planes empty that hold activity. Train them for longer.")
     boxed *= np.divide(wanted, found, np.zeros_like(found), where=found > 0)[:, None, None]
-    return lattice.on_grid(boxed)
+    return unboxed(torch.from_numpy(boxed).to(stack.device), lattice) / stack.unit
 
 
 def _sample_points(xy_mm: Coordinates, pixel_mm: float, first_view_rad: float, half_width_mm: float) -> torch.Tensor:

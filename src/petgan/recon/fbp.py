@@ -6,9 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petgan.core.geometry import Coordinates
-from petgan.operators.planar import System
-from petgan.recon.settings import Filter
+from petgan.core.dead_bins import fill_gaps
+from petgan.core.geometry import STILL, Coordinates
+from petgan.operators.planar import System, system_for
+from petgan.recon.methods import Filter
+from petgan.recon.stack import StackModel
+
+
+def reconstruct_fbp(model: StackModel, window: Filter, cutoff: float) -> Tensor:
+    """Detector gaps are filled first. Known motion is ignored."""
+    system = system_for(model.lattice, model.system.count, STILL, model.device)
+    whole = model.sinogram.multiplier is None and model.sinogram.poses == STILL
+    lines = model.measurement.data if whole else system.lines(fill_gaps(model.sinogram)) / model.unit
+    return filtered_back_projection(lines, system, window, cutoff)
 
 
 def filtered_back_projection(lines: Tensor, system: System, window: Filter, cutoff: float) -> Tensor:
@@ -19,7 +29,7 @@ def filtered_back_projection(lines: Tensor, system: System, window: Filter, cuto
     spacing_mm = np.abs(np.subtract.outer(s_mm, s_mm)) / np.maximum(lag, 1) + np.diag(widths_mm)
     matrix = _ramp(len(s_mm), window, cutoff)[lag] * np.outer(widths_mm, widths_mm) / np.maximum(spacing_mm, 1e-6) ** 2
     matrix *= np.pi / geometry.views / system.lattice.grid.pixel_mm**2
-    return system.back(torch.from_numpy(matrix).to(lines) @ lines)
+    return system.adjoint(torch.from_numpy(matrix).to(lines) @ lines)
 
 
 def _ramp(bins: int, window: Filter, cutoff: float) -> Coordinates:

@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool3d, interpolate, pad
 
 from petgan.core.geometry import FWHM_PER_SIGMA
-from petgan.core.progress import Progress
 from petgan.networks.compact import CELL, CompactGenerator, fixed_latent
+from petgan.operators.base import AcquisitionModel, boxed, unboxed
 from petgan.operators.blur import separable, smoothing_matrices
-from petgan.operators.planar import Resolution, System
-from petgan.recon.em import OrderedSubsets
-from petgan.recon.noise import Measurement
+from petgan.recon.em import iterate
+from petgan.recon.methods import EVIDENCE_SUBSETS, Iterate, OnIterate, Solution
 from petgan.recon.pieces import overlapping
+from petgan.recon.stack import StackModel
+
+if TYPE_CHECKING:
+    from petgan.networks.weights import Model
 
 # The weights are trained on these inputs: changing any of them means training again.
-SUBSETS = 14
+SUBSETS = EVIDENCE_SUBSETS
 SNAPSHOT_ITERATIONS = (1, 3, 8)
 RELAXATION = 1.5
 LEVEL_FWHM_MM = 50.0
 FEWEST_PLANES = 8
 
-# Beyond these, one part of a volume has almost no effect on another.
-OVERLAP_PLANES = 8
-_OVERLAP_CELLS = 3
+_OVERLAP_CELLS = 3  # beyond these, one part of a plane has almost no effect on another
 _STRIP_VOXELS = 2_500_000  # the generator needs about 200 bytes for each
 _SPARSE_VOXELS = 1000
 
@@ -40,23 +42,30 @@ class Evidence:
     conditions: Tensor  # the acquisition, in a few numbers near 1
 
 
-def gather_evidence(
-    measurement: Measurement, system: System, psf_fwhm_mm: float, progress: Progress | None = None
-) -> Evidence:
-    geometry, pixel_mm, planes = system.lattice.geometry, system.lattice.grid.pixel_mm, measurement.data.shape[2]
-    solver = OrderedSubsets(measurement, system, Resolution(system, planes, psf_fwhm_mm))
-    images = []
-    for iteration in range(1, SNAPSHOT_ITERATIONS[-1] + 1):
-        total = torch.zeros_like(solver.image) if iteration in SNAPSHOT_ITERATIONS else None
-        solver.iterate(RELAXATION if iteration > SNAPSHOT_ITERATIONS[0] else 1.0, total)
+def reconstruct_gan(
+    model: AcquisitionModel, network: Model, modules: int, seed: int, on_iterate: OnIterate
+) -> Solution:
+    if not isinstance(network.generator, CompactGenerator):
+        from petgan.recon.direct import reconstruct_direct
+
+        assert isinstance(model, StackModel)
+        return Solution(reconstruct_direct(model, network, modules, seed))
+    return Solution(generate(gather_evidence(model, on_iterate), network.generator, model, modules, seed))
+
+
+def gather_evidence(model: AcquisitionModel, on_iterate: OnIterate = lambda _: None, psf: Any = None) -> Evidence:
+    if psf is not None:  # until training has moved
+        model, on_iterate = StackModel(model.sinogram, on_iterate.lattice, SUBSETS, psf), lambda _: None
+    lattice, planes, psf_fwhm_mm = model.lattice, model.planes, model.psf_fwhm_mm
+    geometry, pixel_mm = lattice.geometry, lattice.grid.pixel_mm
+    image, channels = model.start_image(), []
+    for number in range(1, SNAPSHOT_ITERATIONS[-1] + 1):
+        total = torch.zeros_like(image) if number in SNAPSHOT_ITERATIONS else None
+        iterate(image, model.subsets, RELAXATION if number > SNAPSHOT_ITERATIONS[0] else 1.0, total)
         if total is not None:
-            images.append(total.div_(system.count))
-        if progress:
-            progress(iteration / SNAPSHOT_ITERATIONS[-1])
-    del solver
-    images.append(_noise_image(measurement, system))
-    channels = [whole_cells(system.boxed(images.pop(0))) for _ in range(len(images))]
-    channels.append(_local_level(channels[0], (geometry.plane_mm, pixel_mm, pixel_mm)))
+            channels.append(whole_cells(boxed(total.div_(len(model.subsets)), lattice)))
+        on_iterate(Iterate(number, number / SNAPSHOT_ITERATIONS[-1] / 2, image))
+    channels += [whole_cells(boxed(model.noise_image(), lattice)), _local_level(channels[0], lattice.voxel_mm)]
     conditions = [
         psf_fwhm_mm / pixel_mm / 2,
         psf_fwhm_mm / geometry.plane_mm / 2,
@@ -64,11 +73,11 @@ def gather_evidence(
         math.log2(geometry.plane_mm / pixel_mm),
         math.log2(geometry.bin_mm / pixel_mm),
         math.log2(geometry.views / 140),
-        *(2 * c for c in measurement.correlation),
+        *(2 * c for c in model.correlation),
         2 * max(1 / planes - 1 / FEWEST_PLANES, 0),
     ]
     limits = torch.tensor([[0, 0, -1, -1.3, -1.2, -1.5, -0.5, -0.5, 0], [3, 3, 1.3, 1.3, 1.3, 1.3, 1.8, 1.8, 2]])
-    return Evidence(torch.stack(channels), torch.tensor(conditions).clamp(*limits).to(system.device))
+    return Evidence(torch.stack(channels), torch.tensor(conditions).clamp(*limits).to(model.device))
 
 
 def whole_cells(box: Tensor) -> Tensor:
@@ -79,17 +88,17 @@ def whole_cells(box: Tensor) -> Tensor:
 
 
 def generate(
-    evidence: Evidence, generator: CompactGenerator, system: System, planes: int, modules: int, seed: int
+    evidence: Evidence, generator: CompactGenerator, model: AcquisitionModel, modules: int, seed: int
 ) -> Tensor:
     """The learned image, of shape (pixels, planes). A wide field goes through the generator in strips of rows."""
-    latent = fixed_latent(generator.config.latent, seed).to(system.device)
+    latent = fixed_latent(generator.config.latent, seed).to(model.device)
     cells, strips = evidence.inputs.unflatten(2, (-1, CELL[1])), []
     for covered, kept in overlapping(cells.shape[2], _STRIP_VOXELS // cells[0, :, 0].numel(), _OVERLAP_CELLS):
         image = generator(cells[None, :, :, covered].flatten(3, 4), evidence.conditions[None], latent)[modules - 1]
         strips.append(image[0, 0].unflatten(1, (-1, CELL[1]))[:, kept].flatten(1, 2))
-    rows, columns = system.lattice.mask.shape
+    rows, columns = model.lattice.mask.shape
     image = torch.cat(strips, 1).clamp_min_(0).lerp_(evidence.inputs[2], _point_share(evidence))
-    return system.unboxed(image[:planes, :rows, :columns])
+    return unboxed(image[: model.planes, :rows, :columns], model.lattice)
 
 
 def _point_share(evidence: Evidence) -> float:
@@ -103,15 +112,6 @@ def _point_share(evidence: Evidence) -> float:
         return 0.0
     peak_over_level = float(middle.square().sum()) / (float((middle * level).sum()) or 1)
     return min(max((peak_over_level - 5) / 3, 0), 1)
-
-
-def _noise_image(measurement: Measurement, system: System) -> Tensor:
-    """In proportion to the noise that an unsmoothed linear reconstruction would have in each pixel."""
-    geometry, pixel_mm = system.lattice.geometry, system.lattice.grid.pixel_mm
-    subset = system.subsets[0]  # the variance is smooth, so a few views are enough
-    live, variance = measurement.live[subset.views], measurement.variance[subset.views]
-    mean_variance = subset.back(variance * live) / subset.back(live).clamp_min(1e-6)
-    return (mean_variance * geometry.bin_mm / (geometry.views * pixel_mm**3)).sqrt() / 2
 
 
 def _local_level(image: Tensor, voxel_mm: tuple[float, float, float]) -> Tensor:

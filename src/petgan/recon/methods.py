@@ -1,146 +1,285 @@
-"""From a sinogram to a volume, by any method."""
+"""The methods, as frozen objects that own their options and names. Importing this does not import torch."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from petgan.core.errors import PetganError
-from petgan.core.geometry import STILL, Array, Grid
-from petgan.core.progress import Progress
-from petgan.core.sinogram import Sinogram
-from petgan.corrections.timing import fill_gaps
-from petgan.networks.compact import CompactGenerator
-from petgan.operators.blur import blur
-from petgan.operators.planar import Resolution, System, system_for
-from petgan.operators.support import Lattice, Support, find_support, whole_field
-from petgan.recon import gan
-from petgan.recon.em import OrderedSubsets, balance
-from petgan.recon.fbp import filtered_back_projection
-from petgan.recon.noise import Measurement, measure, misfit
-from petgan.recon.pieces import overlapping
-from petgan.recon.settings import Method, Reconstruction, Settings
+from petgan.core.options import Options, option
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from petgan.core.geometry import SinogramGeometry
+    from petgan.core.sinogram import ScanInfo
     from petgan.networks.weights import Model
+    from petgan.operators.base import AcquisitionModel
 
-DEFAULT_MATRIX = 256
-MOST_ENTRIES = 200_000_000  # of the projector's matrix, at 16 bytes each
-_SLAB_VOXELS = 6_000_000
-_supports: WeakKeyDictionary[Sinogram, Support | None] = WeakKeyDictionary()
-
-
-def choose_grid(sinograms: Iterable[Sinogram], matrix: int | None = None, pixel_mm: float | None = None) -> Grid:
-    """One grid for all frames: 256 pixels of the bin size, unless the object needs larger ones."""
-    matrix = matrix or DEFAULT_MATRIX
-    if pixel_mm is None:
-        pixel_mm = 0.0
-        for sinogram in sinograms:
-            support = _support(sinogram)
-            needed_mm = math.ceil(200 * support.half_width_mm / matrix) / 100 if support else 0
-            pixel_mm = max(pixel_mm, sinogram.geometry.bin_mm, needed_mm)
-    return Grid(matrix, pixel_mm)
+UNKNOWN_PSF_BINS = 1.5  # cautious, as too wide a kernel rings
+EVIDENCE_SUBSETS = 14  # the weights are trained on iterates with this many
+Parameter = tuple[str, str, float]  # as BIDS lists them: label, unit and value
 
 
-def lattice_for(sinogram: Sinogram, grid: Grid) -> Lattice:
-    """The pixels to solve for. They cover all activity, even past the grid's edge, where it would else pile up."""
-    geometry = sinogram.geometry
-    lattice = Lattice(grid, _support(sinogram) or whole_field(geometry), replace(geometry, planes=1))
-    rows, columns = lattice.box
-    entries = 0.8 * len(rows) * len(columns) * geometry.views * (1 + grid.pixel_mm / geometry.bin_mm)
-    if entries * len(sinogram.poses) > MOST_ENTRIES:
-        raise PetganError(
-            f"Pixels of {grid.pixel_mm:g} mm are too small for this scan: the object spans "
-            f"{len(columns)} x {len(rows)} of them, and the projector would pass its limit of {MOST_ENTRIES:,} "
-            "entries. Give a larger --pixel-size."
-        )
-    return lattice
+class Method(StrEnum):
+    GAN = "gan"
+    FBP = "fbp"
+    OSEM = "osem"
+    OSEM_PSF = "osem-psf"
 
 
-@torch.inference_mode()
-def reconstruct(
-    sinogram: Sinogram, grid: Grid, settings: Settings, model: Model | None = None, progress: Progress | None = None
-) -> Reconstruction:
-    """`model` serves the GAN, and None means the shipped weights. Long stacks are solved in overlapping slabs."""
-    geometry, report = sinogram.geometry, progress or (lambda _: None)
-    if not sinogram.values.any():
-        return Reconstruction(np.zeros((geometry.planes, grid.matrix, grid.matrix), np.float32), 0.0)
-    if settings.method == Method.GAN and model is None:
+class Filter(StrEnum):
+    RAMP = "ramp"
+    SHEPP_LOGAN = "shepp-logan"
+    COSINE = "cosine"
+    HAMMING = "hamming"
+    HANN = "hann"
+
+
+@dataclass(frozen=True, eq=False)
+class Iterate:
+    """The (pixels, planes) image after an EM iteration. The next iteration overwrites it."""
+
+    number: int
+    done: float  # the share of the method's work
+    image: Tensor
+
+
+OnIterate = Callable[[Iterate], bool | None]  # True ends OSEM early
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """What a method makes of one model. The image and the maps are (pixels, planes), in the model's unit."""
+
+    image: Tensor
+    notes: tuple[str, ...] = ()
+    facts: Mapping[str, float] = field(default_factory=dict)  # sidecar keys, whose values can be averaged over planes
+    maps: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CommonOptions(Options):
+    post_filter_mm: float = option(0.0, "--post-filter", "FWHM of a final 3D Gaussian.", "MM", low=0, high=100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FbpOptions(_CommonOptions):
+    filter: Filter = option(Filter.RAMP, "--filter", "For fbp.")
+    cutoff: float = option(1.0, "--cutoff", "For fbp: of the Nyquist frequency.", "FRACTION", low=0.01, high=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OsemOptions(_CommonOptions):
+    iterations: int = option(4, "--iterations", "For osem and osem-psf.", "N", low=1, high=10_000)
+    subsets: int = option(14, "--subsets", "For osem and osem-psf.", "N", low=1, high=10_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PsfOptions(_CommonOptions):
+    psf_fwhm_mm: float | None = option(
+        None, "--psf-fwhm", "Resolution, for gan and osem-psf. 0: none. Default: the scanner's.", "MM", low=0, high=30
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GanOptions(_PsfOptions):
+    weights: str | None = option(None, "--weights", "For gan. Default: the weights in the package.", "NAME|FILE|URL")
+    weights_sha256: str | None = option(None, "--sha256", "Of the weights. A URL or DOI needs it.", "HASH")
+    modules: int = option(2, "--modules", "For gan. 1 stops after Module 1.", "1|2", low=1, high=2)
+    seed: int = option(0, "--seed", "For gan: chooses the latent.", "N", low=0, high=2**63 - 1)
+
+
+def resolution_mm(given_mm: float | None, info: ScanInfo, geometry: SinogramGeometry) -> float:
+    """The user's figure, or else the scanner's, or else a cautious guess."""
+    choices = (given_mm, info.resolution_fwhm_mm, UNKNOWN_PSF_BINS * geometry.bin_mm)
+    return next(mm for mm in choices if mm is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reconstructor(_CommonOptions):
+    """A method with its options. `kind` is "2D" or "3D", with " TOF" if the data kept their time of flight."""
+
+    method: ClassVar[Method]
+    series_number: ClassVar[int]
+    context_planes: ClassVar[int] = 0  # how far one plane affects another, beyond the resolution
+
+    def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
+        """`model` has `subset_count` subsets and a resolution of `blur_mm`."""
+        raise NotImplementedError
+
+    def series_label(self, kind: str = "2D") -> str:
+        """DICOM's Reconstruction Method."""
+        raise NotImplementedError
+
+    def description(self, kind: str = "2D") -> tuple[str, list[Parameter]]:
+        """The name and parameters for BIDS."""
+        raise NotImplementedError
+
+    def ready(self, info: ScanInfo, geometry: SinogramGeometry, device: str = "cpu") -> Self:
+        """As it will run on this scan: with no option left to a default that depends on the data."""
+        if isinstance(self, _PsfOptions):
+            return replace(self, psf_fwhm_mm=resolution_mm(self.psf_fwhm_mm, info, geometry))
+        return self
+
+    @property
+    def blur_mm(self) -> float:
+        return (self.psf_fwhm_mm or 0.0) if isinstance(self, _PsfOptions) else 0.0
+
+    @property
+    def subset_count(self) -> int:
+        return EVIDENCE_SUBSETS
+
+    @property
+    def needs_stack(self) -> bool:
+        """Whether it takes only a `StackModel`, so that 3D data must be rebinned. Ask once it is `ready`."""
+        return False
+
+    @property
+    def name(self) -> str:
+        """What the result is called in tables and folder names."""
+        return self.method.value
+
+    def sidecar(self, kind: str = "2D") -> dict[str, Any]:
+        """Its keys in `image.json`. None stands for a key to leave out."""
+        name, parameters = self.description(kind)
+        labels, units, values = zip(*parameters, strict=True)
+        stated = {name: getattr(self, name) for name in self.declared() if not name.startswith("weights")}  # a path
+        return {
+            "Settings": {"method": self.method, **stated},
+            "ReconMethodName": name,
+            "ReconMethodParameterLabels": labels,
+            "ReconMethodParameterUnits": units,
+            "ReconMethodParameterValues": values,
+            "ReconFilterType": "Gaussian" if self.post_filter_mm else "none",
+            "ReconFilterSize": self.post_filter_mm or None,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fbp(Reconstructor, _FbpOptions):
+    method, series_number, needs_stack = Method.FBP, 902, True
+
+    def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
+        from petgan.recon.fbp import reconstruct_fbp
+        from petgan.recon.stack import StackModel
+
+        assert isinstance(model, StackModel)
+        return Solution(reconstruct_fbp(model, self.filter, self.cutoff))
+
+    def series_label(self, kind: str = "2D") -> str:
+        return f"FBP {self.filter}"
+
+    def description(self, kind: str = "2D") -> tuple[str, list[Parameter]]:
+        return f"2D FBP, {self.filter} filter", [("cutoff", "Nyquist", self.cutoff)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Osem(Reconstructor, _OsemOptions):
+    method, series_number = Method.OSEM, 903
+
+    def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
+        from petgan.recon.em import iterate
+
+        image = model.start_image()
+        for number in range(1, self.iterations + 1):
+            iterate(image, model.subsets)
+            if on_iterate(Iterate(number, number / self.iterations, image)):
+                break
+        return Solution(model.balanced(image))
+
+    def series_label(self, kind: str = "2D") -> str:
+        return f"OSEM{kind}{' PSF' * isinstance(self, _PsfOptions)} {self.iterations}i{self.subsets}s"
+
+    def description(self, kind: str = "2D") -> tuple[str, list[Parameter]]:
+        return f"{kind} OSEM", [("iterations", "none", self.iterations), ("subsets", "none", self.subsets)]
+
+    def ready(self, info: ScanInfo, geometry: SinogramGeometry, device: str = "cpu") -> Self:
+        return replace(super().ready(info, geometry), subsets=min(self.subsets, geometry.views))
+
+    @property
+    def subset_count(self) -> int:
+        return self.subsets
+
+
+@dataclass(frozen=True, kw_only=True)
+class OsemPsf(Osem, _PsfOptions):
+    method, series_number = Method.OSEM_PSF, 904
+
+    def description(self, kind: str = "2D") -> tuple[str, list[Parameter]]:
+        name, parameters = super().description(kind)
+        return f"{name}-PSF", [*parameters, ("psf_fwhm", "mm", self.blur_mm)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gan(Reconstructor, _GanOptions):
+    method, series_number, context_planes = Method.GAN, 901, 8
+    network: Any = field(default=None, repr=False)  # a loaded `Model`, which `ready` takes from `weights`
+
+    def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
+        from petgan.recon.gan import reconstruct_gan
+
+        return reconstruct_gan(model, self.loaded(model.device), self.modules, self.seed, on_iterate)
+
+    def loaded(self, device: str = "cpu") -> Model:
         from petgan.networks.weights import load_weights
 
-        model = load_weights(device=settings.device)
-    if settings.method in (Method.FBP, Method.OSEM):
-        settings = replace(settings, psf_fwhm_mm=0.0)
-    lattice = lattice_for(sinogram, grid)
-    subsets = settings.subsets if settings.method in (Method.OSEM, Method.OSEM_PSF) else gan.SUBSETS
-    system = system_for(lattice, subsets, STILL if settings.method == Method.FBP else sinogram.poses, settings.device)
-    parts, squared_misfit, slabs = [], 0.0, _slabs(geometry.planes, system, settings)
-    for number, (solved, kept) in enumerate(slabs):
-        slab = sinogram.slab(solved.start, solved.stop)
-        measurement = measure(slab, system)
+        return self.network or load_weights(self.weights, self.weights_sha256, device)
 
-        def advance(fraction: float, number: int = number) -> None:
-            report((number + fraction) / len(slabs))
+    def series_label(self, kind: str = "2D") -> str:
+        return "Modular GAN" + " Module 1" * (self.modules == 1) + f" {kind}" * (kind != "2D")
 
-        image = _solve(slab, measurement, system, settings, model, advance)
-        projection = Resolution(system, slab.geometry.planes, settings.psf_fwhm_mm).forward(system.forward(image))
-        if settings.method in (Method.OSEM, Method.OSEM_PSF):
-            factors = balance(measurement, projection)
-            image, projection = image.mul_(factors), projection.mul_(factors)
-        squared_misfit += misfit(measurement, projection) ** 2 / len(slabs)
-        parts.append((system.boxed(image)[kept] * measurement.unit).cpu().numpy())
-        advance(1)
-    voxel_mm = (geometry.plane_mm, grid.pixel_mm, grid.pixel_mm)
-    boxed: Array = blur(np.concatenate(parts), settings.post_filter_mm, voxel_mm)
-    return Reconstruction(lattice.on_grid(boxed), math.sqrt(squared_misfit))
+    def description(self, kind: str = "2D") -> tuple[str, list[Parameter]]:
+        parameters = [("psf_fwhm", "mm", self.blur_mm), ("modules", "none", self.modules), ("seed", "none", self.seed)]
+        return f"{kind} " * (kind != "2D") + "Modular GAN", parameters
+
+    def ready(self, info: ScanInfo, geometry: SinogramGeometry, device: str = "cpu") -> Self:
+        return replace(super().ready(info, geometry), network=self.loaded(device))
+
+    def sidecar(self, kind: str = "2D") -> dict[str, Any]:
+        return super().sidecar(kind) | {"Weights": {"Name": self.loaded().name, "SHA256": self.loaded().sha256}}
+
+    @property
+    def needs_stack(self) -> bool:
+        return self.loaded().preset != "compact"
+
+    @property
+    def name(self) -> str:
+        return "gan-module-1" if self.modules == 1 else super().name
 
 
-def _solve(
-    sinogram: Sinogram,
-    measurement: Measurement,
-    system: System,
-    settings: Settings,
-    model: Model | None,
-    progress: Progress,
-) -> Tensor:
-    """The (pixels, planes) image of one slab, in the measurement's unit."""
-    planes = sinogram.geometry.planes
-    if settings.method == Method.FBP:
-        lines = (
-            measurement.data if sinogram.multiplier is None else system.lines(fill_gaps(sinogram)) / measurement.unit
-        )
-        return filtered_back_projection(lines, system, settings.filter, settings.cutoff)
-    if settings.method != Method.GAN:
-        solver = OrderedSubsets(measurement, system, Resolution(system, planes, settings.psf_fwhm_mm))
-        for iteration in range(settings.iterations):
-            solver.iterate()
-            progress((iteration + 1) / settings.iterations)
-        return solver.image
-    assert model is not None
-    if not isinstance(model.generator, CompactGenerator):
-        from petgan.recon.direct import reconstruct_paper
-
-        volume = reconstruct_paper(sinogram, system.lattice.grid, settings, model)
-        return system.unboxed(torch.from_numpy(system.lattice.in_box(volume)).to(system.device)) / measurement.unit
-    evidence = gan.gather_evidence(measurement, system, settings.psf_fwhm_mm, lambda fraction: progress(fraction / 2))
-    return gan.generate(evidence, model.generator, system, planes, settings.modules, settings.seed)
+METHODS: dict[Method, type[Reconstructor]] = {kind.method: kind for kind in (Gan, Fbp, Osem, OsemPsf)}
 
 
-def _slabs(planes: int, system: System, settings: Settings) -> list[tuple[slice, slice]]:
-    overlap = math.ceil(2 * settings.psf_fwhm_mm / system.lattice.geometry.plane_mm)
-    overlap += gan.OVERLAP_PLANES if settings.method == Method.GAN else 0
-    voxels_per_plane = system.lattice.mask.size * max(system.count / gan.SUBSETS, 1)
-    return overlapping(planes, min(int(_SLAB_VOXELS / voxels_per_plane), 192), overlap)
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(_GanOptions, _FbpOptions, _OsemOptions):
+    """The options of all methods together, as the command takes them."""
+
+    def reconstructor(self, method: Method) -> Reconstructor:
+        """That method, with its own of these options."""
+        return METHODS[method].of(vars(self))
 
 
-def _support(sinogram: Sinogram) -> Support | None:
-    if sinogram not in _supports:
-        _supports[sinogram] = find_support(sinogram)
-    return _supports[sinogram]
+def uses(method: Method, name: str) -> bool:
+    """Whether the option of this name can have an effect on the method. Only a method's own options cannot."""
+    return name not in MethodOptions.__dataclass_fields__ or name in METHODS[method].__dataclass_fields__
+
+
+# Until their callers have moved.
+def choose_grid(*args: Any) -> Any:
+    from petgan.recon.grid import choose_grid
+
+    return choose_grid(*args)
+
+
+def lattice_for(*args: Any) -> Any:
+    from petgan.recon.grid import lattice_for
+
+    return lattice_for(*args)
+
+
+def reconstruct(sinogram: Any, grid: Any, settings: Any, model: Any = None, progress: Any = None) -> Any:
+    from petgan.recon.run import reconstruct
+
+    return reconstruct(sinogram, grid, settings.reconstructor(model), settings.device, progress)

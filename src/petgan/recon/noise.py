@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petgan.core.sinogram import Sinogram
+from petgan.core.sinogram import Sinogram, Statistics
 from petgan.operators.blur import separable, smoothing_matrices
 from petgan.operators.planar import System
 
 _WINDOW_COUNTS = 400  # weights made from fewer counts follow the noise, and bias the image low
-_MODEL_ERROR = 0.03  # of the signal: what sampling and an inexact resolution leave unexplained
 _TINY = 1e-12
 
 
@@ -29,10 +28,11 @@ class Measurement:
     shift: Tensor  # `data + shift` is taken to be a scaled Poisson variable
     unit: float
     correlation: tuple[float, float]  # of the noise in neighbouring bins, and in neighbouring planes
+    sinogram: Sinogram
 
 
 def measure(sinogram: Sinogram, system: System) -> Measurement:
-    """Raw counts that come with their corrections get the Poisson model. Any other data get their local variance.
+    """Data declared to be counts get the Poisson model. Any other data get their local variance.
 
     Either way the level comes from second differences along the views, so scaling the data changes only `unit`.
     """
@@ -54,7 +54,7 @@ def measure(sinogram: Sinogram, system: System) -> Measurement:
 
     mean = local(data, live).clamp_min_(0)
     gain = live if multiplier is None else multiplier / multiplier.mean().clamp_min(1e-30)
-    if (multiplier is not None or background is not None) and sinogram.values.min() >= 0:
+    if sinogram.statistics is Statistics.POISSON:
         shift = torch.zeros_like(data) if background is None else background.clamp_min(0) / unit
         shift = shift if multiplier is None else shift * multiplier
         variance = gain * (mean + shift)
@@ -65,14 +65,7 @@ def measure(sinogram: Sinogram, system: System) -> Measurement:
         shift = variance.sqrt() / 2
     # Empty lines and noise-free data must not get unbounded weights.
     variance += 1e-4 * mean + (0.005 * float(variance.mean()) + 1e-6)
-    return Measurement(data, mean, variance, live, shift, unit, _correlation(ripple / variance.sqrt()))
-
-
-def misfit(measurement: Measurement, projection: Tensor) -> float:
-    """RMS of data minus projection, over the RMS noise. Data without noise count as good to `_MODEL_ERROR`."""
-    residual = (measurement.data - projection).mul_(measurement.live).square_().sum()
-    noise, signal = ((power * measurement.live).sum() for power in (measurement.variance, measurement.mean.square()))
-    return math.sqrt(residual / torch.maximum(noise, _MODEL_ERROR**2 * signal).clamp_min(_TINY))
+    return Measurement(data, mean, variance, live, shift, unit, _correlation(ripple / variance.sqrt()), sinogram)
 
 
 def _ripple(data: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
