@@ -11,10 +11,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from petgan.analysis.atlas import atlas_labels, atlas_template
 from petgan.analysis.points import smooth
-from petgan.analysis.regions import BACKGROUND, measure, place
-from petgan.analysis.registration import find_head, register
+from petgan.analysis.regions.atlas import atlas_labels, atlas_template
+from petgan.analysis.regions.measure import BACKGROUND, measure, place
+from petgan.analysis.regions.registration import find_head, register
 from petgan.core.image import Image
 from petgan.io.images.registry import read_image
 from petgan.operators.resampling import resample, resample_like

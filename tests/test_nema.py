@@ -9,8 +9,8 @@ from nema_images import DIAMETERS, blurred_ball, phantom
 from scipy import ndimage
 
 from petgan.analysis.nema.body import NotThePhantomError
+from petgan.analysis.nema.circles import Spot, circle
 from petgan.analysis.nema.measure import analyse
-from petgan.analysis.nema.regions import Spot, circle
 from petgan.analysis.nema.spheres import confirm, locate
 from petgan.core.errors import PetganError
 from petgan.core.image import Image

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 from typer.testing import CliRunner
 
-from petgan.analysis.choices import Alternative
+from petgan.analysis.options import Alternative
 from petgan.analysis.paired import arrange, compare, holm, pair_by_region
 from petgan.cli.main import app
 from petgan.io.tables import Row, write_table

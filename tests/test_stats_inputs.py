@@ -4,7 +4,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from petgan.analysis.inputs import Reading, name_study
+from petgan.analysis.options import Reading
+from petgan.analysis.study import open_study
 from petgan.core.errors import PetganError
 
 
@@ -17,8 +18,9 @@ def names(tmp_path):
             nib.save(nib.Nifti1Image(np.ones((2, 2, 2), np.float32), np.eye(4)), tmp_path / folder / "image.nii.gz")
             keys = {"SidecarVersion": 1, "Software": "petgan", "Subject": subject, "Method": method}
             (tmp_path / folder / "image.json").write_text(json.dumps(keys), encoding="utf-8")
-        entries, run.warnings = name_study([tmp_path / folder for folder in folders], Reading(**given))
-        return [(entry.subject, entry.method) for entry in entries]
+        study = open_study([tmp_path / folder for folder in folders], Reading(**given))
+        run.warnings = study.warnings
+        return [(entry.subject, entry.method) for entry in study.entries]
 
     return run
 
@@ -41,5 +43,5 @@ def test_settings_of_one_method_are_told_apart_by_folder(names):
 
 
 def test_folders_that_do_not_show_the_pairs_are_refused(names):
-    with pytest.raises(PetganError, match="--subject or --method"):
+    with pytest.raises(PetganError, match="`subjects` or `methods`"):
         names({f"run{n}": ("scan", method) for n, method in enumerate(("gan", "osem") * 2)})

@@ -8,7 +8,7 @@ from scipy import ndimage
 from skimage import metrics
 from typer.testing import CliRunner
 
-from petgan.analysis.stats_quality import measure_quality
+from petgan.analysis.quality import measure_quality
 from petgan.cli.main import app
 from petgan.io.tables import read_table
 

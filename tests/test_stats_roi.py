@@ -10,8 +10,8 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
 
-from petgan.analysis.atlas import REGIONS, atlas_labels
-from petgan.analysis.registration import find_head
+from petgan.analysis.regions.atlas import REGIONS, atlas_labels
+from petgan.analysis.regions.registration import find_head
 from petgan.cli.main import app
 from petgan.core.image import Image
 from petgan.io.tables import read_table
@@ -159,9 +159,7 @@ def test_refusals(roi, own, options, cause):
 
 
 def test_the_statistics_do_not_import_torch():
-    modules = "petgan.analysis.atlas, " + ", ".join(
-        f"petgan.workflows.stats_{n}" for n in ("roi", "quality", "compare")
-    )
+    modules = ", ".join(f"petgan.analysis.{name}" for name in ("regions.atlas", "regions.run", "quality", "paired"))
     assert (
         subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"]).returncode
         == 0

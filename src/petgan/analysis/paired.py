@@ -1,24 +1,34 @@
-"""Paired tests of each method against a reference method."""
+"""`stats compare`: paired tests of each method against a reference method, and their report."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy import optimize, special, stats
 
-from petgan.analysis.choices import Alternative
+from petgan.analysis.options import Alternative, CompareOptions, Pairing
+from petgan.analysis.plots import MAX_PANELS, plot_metric
+from petgan.analysis.study import Paths, blaming, listed
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Coordinates
-from petgan.io.tables import WHOLE, Row
+from petgan.io.atomic import output_folder
+from petgan.io.report import figure_uri, write_report
+from petgan.io.tables import WHOLE, Row, read_table, write_csv
 
+MAX_PLOTS = 12
 CONFIDENCE = 0.95
 SIGNIFICANCE = 0.05
 _WILCOXON_PAIRS = 6  # with fewer, its two-sided p cannot fall under 0.05
 _ENUMERATED_PAIRS = 13  # up to here SciPy tries every sign when there are ties, at up to half a second a test
+_EXACT_PAIRS = 50  # up to here the p is exact if there are no ties or zeros
+_DECIMAL_MARKS = {None: None, "point": ".", ".": ".", "comma": ",", ",": ","}
 _ROUNDING = 1e-12  # differences closer than this share of the values are equal
 
 
@@ -83,7 +93,7 @@ def compare(values: Values, reference: str, alternative: Alternative = Alternati
     methods = list(dict.fromkeys(method for by_method in values.values() for method in by_method))
     spelt = next((method for method in methods if method.casefold() == reference.strip().casefold()), None)
     if spelt is None:
-        raise PetganError(f"there is no method '{reference}'. Give one of these as --reference: {', '.join(methods)}.")
+        raise PetganError(f"there is no method '{reference}'. Give one of these as `reference`: {', '.join(methods)}.")
     if len(methods) == 1:
         raise PetganError(f"'{spelt}' is the only method. Add another method's results for the same subjects.")
     families = defaultdict(list)
@@ -103,37 +113,36 @@ def _compare(blank: Comparison, method: dict[str, float], reference: dict[str, f
     if whole.all():
         return result
     lacking = [subject for subject, paired in zip(subjects, whole, strict=True) if not paired]
-    names = ", ".join(lacking[:8]) + (f" and {len(lacking) - 8} more" if len(lacking) > 8 else "")
-    return replace(result, note=f"Missing pairs, left out: {names}. {result.note}".strip())
+    return replace(result, note=f"Missing pairs, left out: {_first(lacking, 8, ', ')}. {result.note}".strip())
 
 
 def _test(blank: Comparison, pairs: Coordinates) -> Comparison:
     n = len(pairs)
     if n == 0:
         return replace(blank, note="Too few pairs: no subject has a finite value for both methods.")
+    unit = math.ldexp(0.5, math.frexp(np.abs(pairs).max())[1])  # a power of two, in which no square overflows
+    pairs = pairs / unit
     differences = _settle_ties(pairs[:, 0] - pairs[:, 1], _ROUNDING * np.abs(pairs).max(axis=1))
-    means = pairs.mean(axis=0).tolist()
-    result = replace(
-        blank, n=n, mean_difference=float(differences.mean()), mean_method=means[0], mean_reference=means[1]
-    )
+    mean, method, reference = (unit * float(column.mean()) for column in (differences, *pairs.T))
+    result = replace(blank, n=n, mean_difference=mean, mean_method=method, mean_reference=reference)
     if n == 1:
         return replace(result, note="Too few pairs: a paired test needs at least 2 subjects.")
     if not differences.any():
         return replace(result, note="The two methods' values are identical, so there is nothing to test.")
     result = replace(result, p_wilcoxon=_wilcoxon(differences, blank.alternative))
-    if np.ptp(differences) == 0:
+    if stats.sem(differences) == 0 or np.ptp(differences) == 0:
         return replace(result, note="Every subject has the same difference, so the t-test is undefined.")
     test = stats.ttest_1samp(differences, 0.0, alternative=blank.alternative)
     t, error = float(test.statistic), float(stats.sem(differences))
-    margin = error * float(stats.t.ppf((1 + CONFIDENCE) / 2, n - 1))
+    margin = unit * error * float(stats.t.ppf((1 + CONFIDENCE) / 2, n - 1))
     p_shapiro = float(stats.shapiro(differences / error).pvalue) if n > 2 else math.nan
     return replace(
         result,
         p_t=float(test.pvalue),
         p_shapiro=p_shapiro,
         t=t,
-        difference_low=result.mean_difference - margin,
-        difference_high=result.mean_difference + margin,
+        difference_low=mean - margin,
+        difference_high=mean + margin,
         effect_size=t / math.sqrt(n),
         effect_size_low=_noncentrality(t, n - 1, (1 + CONFIDENCE) / 2) / math.sqrt(n),
         effect_size_high=_noncentrality(t, n - 1, (1 - CONFIDENCE) / 2) / math.sqrt(n),
@@ -142,10 +151,12 @@ def _test(blank: Comparison, pairs: Coordinates) -> Comparison:
 
 
 def _wilcoxon(differences: Coordinates, alternative: str) -> float:
-    """SciPy's p, with zeros dropped and tied ranks shared."""
-    if len(differences) > _ENUMERATED_PAIRS:
-        return float(stats.wilcoxon(differences, alternative=alternative).pvalue)
+    """With zeros dropped and tied ranks shared. The method is named, since SciPy's default has changed."""
     signed = differences[differences != 0]
+    if len(differences) > _ENUMERATED_PAIRS:
+        exact = len(np.unique(np.abs(signed))) == len(differences) <= _EXACT_PAIRS
+        test = stats.wilcoxon(signed, correction=False, alternative=alternative, method="exact" if exact else "approx")
+        return float(test.pvalue)
     ranks, sums = stats.rankdata(np.abs(signed)), np.zeros(1)
     for rank in ranks:
         sums = np.concatenate([sums, sums + rank])
@@ -199,3 +210,112 @@ def holm(p_values: Sequence[float]) -> Coordinates:
 def _with_holm(family: list[Comparison]) -> list[Comparison]:
     adjusted = zip(family, holm([c.p_t for c in family]), holm([c.p_wilcoxon for c in family]), strict=True)
     return [replace(c, p_t_holm=float(t), p_wilcoxon_holm=float(wilcoxon)) for c, t, wilcoxon in adjusted]
+
+
+@dataclass(frozen=True)
+class Family:
+    """The comparisons of one metric: a row for each method and a column for each region, as in the paper's Table 3."""
+
+    metric: str
+    comparisons: list[Comparison]
+
+    @property
+    def tested(self) -> list[Comparison]:
+        return [c for c in self.comparisons if not math.isnan(c.p_wilcoxon)]
+
+    @property
+    def regions(self) -> list[str]:
+        return list(dict.fromkeys(c.region for c in self.tested))
+
+    @property
+    def matrix(self) -> dict[str, list[Comparison | None]]:
+        cells, regions = {(c.method, c.region): c for c in self.tested}, self.regions
+        return {method: [cells.get((method, region)) for region in regions] for method, _ in cells}
+
+    @property
+    def notes(self) -> list[str]:
+        return notes_on(self.comparisons)
+
+
+def notes_on(comparisons: Sequence[Comparison]) -> list[str]:
+    """Each note once, with the comparisons that it concerns."""
+    concerned = defaultdict(list)
+    for comparison in comparisons:
+        if comparison.note:
+            concerned[comparison.note].append(comparison)
+    return [f"{note} ({_scope(group, comparisons)})" for note, group in concerned.items()]
+
+
+def _scope(group: Sequence[Comparison], everything: Sequence[Comparison]) -> str:
+    """The group in few words: a whole metric or region where it holds all of one."""
+    if len(group) == len(everything) > 1:
+        return "every comparison"
+    part, whole = (Counter(k for c in cs for k in (c.metric, (c.metric, c.region))) for cs in (group, everything))
+
+    def name(c: Comparison) -> str:
+        if part[c.metric] == whole[c.metric]:
+            return c.metric
+        place = c.metric if c.region == WHOLE else f"{c.metric} in {c.region}"
+        return place if part[c.metric, c.region] == whole[c.metric, c.region] else f"{place} by {c.method}"
+
+    return _first(list(dict.fromkeys(map(name, group))), 6, "; ")
+
+
+def _first(names: Sequence[str], count: int, separator: str) -> str:
+    return separator.join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")
+
+
+def families_of(comparisons: Sequence[Comparison]) -> list[Family]:
+    """CNR comes first, as it is the paper's figure of merit."""
+    by_metric = defaultdict(list)
+    for comparison in comparisons:
+        by_metric[comparison.metric].append(comparison)
+    return [Family(*item) for item in sorted(by_metric.items(), key=lambda item: item[0].casefold() != "cnr")]
+
+
+def write_comparisons(path: Path, comparisons: Sequence[Comparison]) -> None:
+    write_csv(path, [field.name for field in fields(Comparison)], map(astuple, comparisons))
+
+
+def compare_methods(
+    tables: Paths, reference: str, output: Path | str, *, overwrite: bool = False, **choices: Any
+) -> list[Comparison]:
+    """Test each method against `reference`, and write `compare.csv`, `report.html` and plots to the folder `output`.
+
+    The other keywords are the fields of `CompareOptions`.
+    """
+    options, paths = CompareOptions(**choices), listed(tables)
+    if options.decimal not in _DECIMAL_MARKS:
+        raise PetganError(f"`decimal`: '{options.decimal}' is not a decimal mark. Give point or comma.")
+    rows = [row for path in paths for row in read_table(path, _DECIMAL_MARKS[options.decimal])]
+    with blaming(", ".join(map(str, paths))):
+        values = _only(arrange(pair_by_region(rows) if options.pair_by == Pairing.REGION else rows), options.metrics)
+        comparisons = compare(values, reference, options.alternative)
+        if max((c.n for c in comparisons), default=0) < 2:
+            raise PetganError(_too_few(values))
+    families, plots = families_of(comparisons), {}
+    with output_folder(Path(output), overwrite, stale=["plot_[0-9][0-9]_*.png"], inputs=paths) as folder:
+        write_comparisons(folder / "compare.csv", comparisons)
+        for number, family in enumerate([family for family in families if family.tested][:MAX_PLOTS], start=1):
+            file = folder / f"plot_{number:02}_{re.sub(r'[^A-Za-z0-9]+', '_', family.metric)[:40]}.png"
+            plots[family.metric] = figure_uri(plot_metric(values, family.metric, family.regions[:MAX_PANELS]), file)
+        context = {"families": families, "plots": plots, "first": comparisons[0], "tables": [p.name for p in paths]}
+        write_report(folder / "report.html", "compare.html", level=SIGNIFICANCE, panels=MAX_PANELS, **context)
+    return comparisons
+
+
+def _only(values: Values, metrics: Sequence[str]) -> Values:
+    present = {metric.casefold(): metric for metric, _ in values}
+    for metric in metrics:
+        if metric.casefold() not in present:
+            raise PetganError(f"there is no metric '{metric}'. Give `metrics` one of {', '.join(present.values())}.")
+    wanted = {present[metric.casefold()] for metric in metrics}
+    return {key: by_method for key, by_method in values.items() if not wanted or key[0] in wanted}
+
+
+def _too_few(values: Values) -> str:
+    held = [f"{method} has {', '.join(list(subjects)[:4])}" for method, subjects in next(iter(values.values())).items()]
+    return (
+        f"too few pairs: a paired test needs at least 2 subjects with values for both methods ({'; '.join(held[:5])}). "
+        "Spell each subject alike for all methods. For the spheres or slices of one scan, set `pair_by` to region."
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,11 +47,13 @@ def crop(image: Image, box: tuple[slice, ...]) -> Image:
     return Image(image.values[box], affine, image.units)
 
 
-def smooth(image: Image, fwhm_mm: float) -> Image:
-    """A Gaussian filter for small images of finite values. On those, matrix products are far faster than sliding it."""
+def smooth(image: Image, fwhm_mm: float, edge: Literal["nearest", "reflect"] = "nearest", sigmas: float = 3) -> Image:
+    """A Gaussian filter of finite values, cut off at `sigmas`. Matrix products are faster than sliding it."""
+    if not fwhm_mm:
+        return image
     values = image.values
     for count, voxel_mm in zip(values.shape, image.voxel_mm, strict=True):
         sigma = fwhm_mm / FWHM_PER_SIGMA / voxel_mm
-        matrix = ndimage.gaussian_filter1d(np.eye(count, dtype=np.float32), sigma, axis=0, mode="nearest", truncate=3)
+        matrix = ndimage.gaussian_filter1d(np.eye(count, dtype=np.float32), sigma, axis=0, mode=edge, truncate=sigmas)
         values = np.tensordot(values, matrix, (0, 1))  # and the next axis comes first
     return replace(image, values=values)

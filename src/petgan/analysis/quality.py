@@ -1,24 +1,39 @@
-"""SSIM, PSNR and relative RMS error against a known truth."""
+"""`stats quality`: SSIM, PSNR and relative RMS error against a known truth."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
 from skimage.metrics import structural_similarity
 
-from petgan.analysis.choices import Normalisation
+from petgan.analysis.options import SUBJECT_MARK, Normalisation, QualityOptions, Reading
 from petgan.analysis.points import Mask, crop
+from petgan.analysis.study import Paths, blaming, listed, one_each, open_study
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.image import Image
+from petgan.core.progress import Progress
+from petgan.io.atomic import output_file
+from petgan.io.report import write_json
+from petgan.io.tables import WHOLE, Row, write_table
 from petgan.operators.resampling import resample_like
 
+FORMAT_VERSION = 1
 METRICS = ("ssim", "psnr", "rrmse", "rrmse_mean")
 SSIM_WINDOW = 7
 _SLAB = 32  # planes at a time, which bounds SSIM's memory
+_SCALING = {
+    Normalisation.NONE: "none: values are compared as they are",
+    Normalisation.MEAN: "each image is scaled to the truth's mean in the mask",
+    Normalisation.FIT: "each image is scaled to the truth by least squares in the mask",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +49,9 @@ class Matched:
     truth_in_view: float  # the share of the truth's total that the image covers
 
 
-def match(
-    image: Image,
-    truth: Image,
-    mask: Image | None = None,
-    threshold: float | None = None,
-    normalisation: Normalisation = Normalisation.NONE,
-    data_range: float | None = None,
-) -> Matched:
-    """Voxels count where `mask` is not 0 and the truth exceeds `threshold` times its maximum.
-
-    The data range is by default the truth's maximum minus its minimum, whatever the mask.
-    """
+def match(image: Image, truth: Image, options: QualityOptions | None = None, mask: Image | None = None) -> Matched:
+    """The data range is by default the truth's maximum minus its minimum, whatever the mask and the threshold."""
+    options = options or QualityOptions()
     moved = resample_like(truth, image, fill=np.nan)
     shared = np.isfinite(moved.values)
     if not shared.any():
@@ -54,14 +60,14 @@ def match(
     image, chosen, true = crop(image, box), shared[box], np.nan_to_num(moved.values[box])
     if mask is not None:
         chosen = chosen & (resample_like(mask, image, labels=True).values != 0)
-    if threshold is not None:
-        chosen = chosen & (true > threshold * true.max())
-    data_range = data_range or float(np.ptp(true))
+    if options.threshold is not None:
+        chosen = chosen & (true > options.threshold * true.max())
+    data_range = options.data_range or float(np.ptp(true))
     if not true[chosen].any():
         raise PetganError("the truth is empty where the image and the mask lie. Check that they belong together.")
     if data_range == 0:
-        raise PetganError("the truth is uniform, so it gives no data range. Give one with --data-range.")
-    scale = _scale(image.values[chosen].astype(np.float64), true[chosen].astype(np.float64), normalisation)
+        raise PetganError("the truth is uniform, so it gives no data range. Give one with `data_range`.")
+    scale = _scale(image.values[chosen].astype(np.float64), true[chosen].astype(np.float64), options.normalise)
     seen = float(np.abs(true).sum(dtype=float) * np.prod(image.voxel_mm))
     whole = float(np.abs(truth.values).sum(dtype=float) * np.prod(truth.voxel_mm))
     values = np.where(shared[box], image.values * np.float32(scale), 0)
@@ -116,4 +122,81 @@ def _metrics(pair: Matched, planes: int | slice, ssim: np.ndarray) -> dict[str, 
         "psnr": 20 * math.log10(pair.data_range / error) if error else math.inf,
         "rrmse": error / rms if rms else math.nan,
         "rrmse_mean": error / mean if mean > 0 else math.nan,
+    }
+
+
+@dataclass(frozen=True)
+class QualityResult:
+    rows: list[Row]
+    definitions: dict[str, str]
+    warnings: list[str]
+    settings_file: Path
+
+
+def measure_quality(
+    images: Paths,
+    truth: Paths,
+    output: Path | str,
+    *,
+    reading: Reading | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    **choices: Any,
+) -> QualityResult:
+    """Write SSIM, PSNR and rRMSE to the table `output`, and what they mean to a JSON file beside it.
+
+    `truth` is one image, or one for each of `images`; `{subject}` in it stands for the subject's name.
+    The other keywords are the fields of `QualityOptions`.
+    """
+    options, output, study = QualityOptions(**choices), Path(output), open_study(images, reading)
+    entries, warnings, definitions = study.entries, study.warnings, _definitions(options)
+    settings_file, rows, records = output.with_name(f"{output.stem}_settings.json"), [], []
+    read_shared = lru_cache(2)(study.read)
+    with output_file(output, overwrite, inputs=study.files) as table:
+        for entry, given in zip(entries, one_each("truth", listed(truth), len(entries)), strict=True):
+            scan, truth_path = study.read(entry.path), entry.own(given)
+            known = read_shared(truth_path, series=None).image
+            mask = read_shared(entry.own(options.mask), series=None, suv=False).image if options.mask else None
+            with blaming(f"{entry.path} against {truth_path}"):
+                pair = match(scan.image, known, options, mask)
+            rows += entry.rows(_by_region(pair, options.by_slice))
+            warnings += [f"{entry.path}: {note}" for note in (*scan.facts.notes, *_doubts(pair))]
+            names = dict(subject=entry.subject, method=entry.method, image=entry.path, truth=truth_path)
+            records.append(names | {"data_range": pair.data_range, "scale": pair.scale, "voxels": int(pair.mask.sum())})
+            if progress:
+                progress(len(records) / len(entries))
+        subjects = {entry.subject.casefold() for entry in entries}
+        if len(subjects) > 1 == len({record["truth"] for record in records}):
+            warnings.append(f"{len(subjects)} subjects share one truth. For one each, put {SUBJECT_MARK} in `truth`.")
+        write_table(table, rows)
+        settings = {"version": FORMAT_VERSION, **definitions, "images": records, "warnings": warnings}
+        write_json(table.with_name(settings_file.name), settings)
+    return QualityResult(rows, definitions, warnings, settings_file)
+
+
+def _by_region(pair: Matched, by_slice: bool) -> dict[str, dict[str, float]]:
+    if not by_slice:
+        return {WHOLE: volume_quality(pair)}
+    return {f"slice {n}": metrics for n, metrics in enumerate(slice_quality(pair), start=pair.first_plane + 1)}
+
+
+def _doubts(pair: Matched) -> Iterator[str]:
+    ratio = pair.values.sum(where=pair.mask, dtype=float) / (pair.truth.sum(where=pair.mask, dtype=float) or math.nan)
+    if pair.scale == 1 and not 0.67 < ratio < 1.5:
+        yield f"Its total is {ratio:.3g} times the truth's. If their units differ, set `normalise` to mean."
+    if pair.truth_in_view < 0.95:
+        yield f"It covers {pair.truth_in_view:.0%} of the truth's activity; only that part is compared."
+
+
+def _definitions(options: QualityOptions) -> dict[str, str]:
+    limits = [f"{options.mask} is not 0"] if options.mask else []
+    limits += [] if options.threshold is None else [f"the truth exceeds {options.threshold:g} of its maximum"]
+    window = "in each transverse slice" if options.by_slice else f"in 3D (2D with under {SSIM_WINDOW} slices)"
+    return {
+        "grid": "the image's; the truth is resampled to it in patient coordinates",
+        "mask": f"where {' and '.join(limits)}" if limits else "none: every voxel that image and truth share",
+        "normalisation": _SCALING[options.normalise],
+        "data_range": f"{options.data_range:g}" if options.data_range else "the truth's maximum minus its minimum",
+        "ssim": f"scikit-image's, with a uniform window of {SSIM_WINDOW} voxels {window}",
+        "rrmse": "RMS error over the truth's RMS; rrmse_mean divides by the truth's mean",
     }

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from petgan.cli.common import Overwrite, console
-from petgan.cli.image_options import FrameOption, Images, Methods, SeriesOption, Subjects
-from petgan.cli.stats import print_table
+from petgan.analysis.options import NemaOptions, Reading
+from petgan.cli.common import Out, Overwrite, console
+from petgan.cli.options import with_options
+from petgan.cli.stats import Images, print_table
 from petgan.core.errors import PetganError
 
 if TYPE_CHECKING:
     from petgan.analysis.nema.report import NemaImage
+
+_CENTRE = "The centre of the D mm sphere, in DICOM (LPS) mm. Without D, give all six from small to large."
 
 
 def register(app: typer.Typer) -> None:
@@ -24,56 +28,32 @@ def register(app: typer.Typer) -> None:
     app.add_typer(group, name="nema")
 
 
+@with_options
 def analyse(
     images: Images,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The folder to write.")],
+    output: Out,
+    options: NemaOptions,
+    reading: Reading,
     ratio: Annotated[
         list[str] | None,
         typer.Option(metavar="R", help="Hot spheres over background, such as 3.97. Once for all images, or for each."),
     ] = None,
     fill: Annotated[
-        Path | None,
-        typer.Option(metavar="RECORD.toml", help="Activities, times and volumes, in place of --ratio."),
+        Path | None, typer.Option(metavar="RECORD.toml", help="Activities, times and volumes, in place of --ratio.")
     ] = None,
-    edition: Annotated[
-        int | None, typer.Option(metavar="2012|2018", help="Two cold spheres, or none. Default: as the image shows.")
-    ] = None,
-    centre: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="[D:]X,Y,Z",
-            help="The centre of the D mm sphere, in DICOM (LPS) mm. Without D, give all six from small to large.",
-        ),
-    ] = None,
-    regions_from: Annotated[
-        Path | None, typer.Option(metavar="IMAGE", help="Find the phantom in this image of the same scan, for all.")
-    ] = None,
-    common_slice: Annotated[
-        bool, typer.Option("--common-slice", help="Measure all spheres on one slice, not each on its nearest.")
-    ] = False,
-    post_filter: Annotated[float, typer.Option(metavar="MM", help="FWHM of a 3D Gaussian to apply first.")] = 0.0,
-    subject: Subjects = None,
-    method: Methods = None,
-    frame: FrameOption = None,
-    series: SeriesOption = None,
+    centres: Annotated[list[str] | None, typer.Option("--centre", metavar="[D:]X,Y,Z", help=_CENTRE)] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Find the phantom, and measure contrast, background variability, lung residual, CNR and EARL recovery.
 
     Writes report.html, nema.json and nema.csv. Several images appear side by side.
     """
-    from petgan.analysis.inputs import Reading
     from petgan.analysis.nema.report import labels_of
-    from petgan.analysis.nema.run import NemaOptions, analyse_nema
+    from petgan.analysis.nema.run import analyse_nema
 
+    ratios, options = [*map(_ratio, ratio)] if ratio else None, replace(options, centres=_centres(centres or []))
     measured = analyse_nema(
-        images,
-        output,
-        ratio=[_ratio(text) for text in ratio] if ratio else None,
-        fill=fill,
-        options=NemaOptions(edition, _centres(centre or []), regions_from, common_slice, post_filter),
-        reading=Reading(subjects=subject or (), methods=method or (), frame=frame, series=series),
-        overwrite=overwrite,
+        images, output, ratio=ratios, fill=fill, options=options, reading=reading, overwrite=overwrite
     )
     for label, image in zip(labels_of(measured), measured, strict=True):
         _print(label, image)

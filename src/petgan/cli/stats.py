@@ -4,83 +4,42 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from petgan.analysis.choices import Alternative, Normalisation, Pairing, Space
-from petgan.cli.common import Overwrite, console, progress
-from petgan.cli.image_options import FrameOption, Images, Methods, SeriesOption, Subjects
+from petgan.analysis.options import PER_SUBJECT, CompareOptions, QualityOptions, Reading, RegionOptions
+from petgan.cli.common import Out, Overwrite, console, progress
+from petgan.cli.options import with_options
 from petgan.core.errors import PetganError
 
 if TYPE_CHECKING:
-    from petgan.analysis.stats_compare import Family
+    from petgan.analysis.paired import Family
     from petgan.io.tables import Row
 
 _MOST_LINES = 60
 _COLUMNS = ("method", "region", "n", "mean_difference", "p_t", "p_t_holm", "p_wilcoxon", "p_shapiro", "effect_size")
-_PER_SUBJECT = "{subject} in the path stands for each subject's name."
-
-
-class _Decimal(StrEnum):
-    POINT = "point"
-    COMMA = "comma"
-
-
-TableOutput = Annotated[Path, typer.Option("-o", "--output", metavar="TABLE.csv", help="The table to write.")]
+Images = Annotated[
+    list[Path],
+    typer.Argument(metavar="IMAGE...", help="petgan output or cohort folders, NIfTI, Interfile or DICOM folders."),
+]
+Table = Annotated[Path, typer.Option("-o", "--output", metavar="TABLE.csv", help="The table to write.")]
 
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(no_args_is_help=True, help="Brain regions, image quality and paired tests.")
     for command in (roi, quality, compare):
-        group.command()(command)
+        group.command()(with_options(command))
     app.add_typer(group, name="stats")
 
 
-def roi(
-    images: Images,
-    output: TableOutput,
-    labels: Annotated[
-        Path | None, typer.Option(metavar="IMAGE", help=f"Your own regions, as whole numbers. {_PER_SUBJECT}")
-    ] = None,
-    names: Annotated[Path | None, typer.Option(metavar="CSV", help="Names for --labels: columns label,name.")] = None,
-    label_space: Annotated[
-        Space, typer.Option(help="Where --labels lie: with the images, or in MNI space, to be registered.")
-    ] = Space.IMAGE,
-    sides: Annotated[bool, typer.Option("--sides", help="Keep the atlas's left and right apart.")] = False,
-    reference_region: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The ratio's denominator. Default with the atlas: cerebellum.")
-    ] = None,
-    background_region: Annotated[
-        str | None, typer.Option(metavar="NAME", help="CNR's background. Default: the region named background.")
-    ] = None,
-    suv: Annotated[bool, typer.Option("--suv", help="Measure body-weight SUV.")] = False,
-    subject: Subjects = None,
-    method: Methods = None,
-    frame: FrameOption = None,
-    series: SeriesOption = None,
-    overwrite: Overwrite = False,
-) -> None:
+def roi(images: Images, output: Table, options: RegionOptions, reading: Reading, overwrite: Overwrite = False) -> None:
     """Measure brain regions, with no MRI: mean, SD, volume, ratio and CNR."""
-    from petgan.analysis.inputs import Reading
-    from petgan.analysis.stats_roi import measure_regions
+    from petgan.analysis.regions.run import measure_regions
 
-    with progress("Measuring regions") as advance:
-        result = measure_regions(
-            images,
-            output,
-            labels=labels,
-            label_names=names,
-            label_space=label_space,
-            sides=sides,
-            reference_region=reference_region,
-            background_region=background_region,
-            reading=Reading(subject or (), method or (), frame, series, suv),
-            overwrite=overwrite,
-            progress=advance,
-        )
+    with progress("Measuring regions") as bar:
+        result = measure_regions(images, output, reading=reading, overwrite=overwrite, progress=bar, **vars(options))
     _print_rows(result.rows, result.warnings)
     console.print(f"Wrote {output}. Check the overlays in {result.report}.")
     if result.failures:
@@ -89,42 +48,18 @@ def roi(
 
 def quality(
     images: Images,
-    truth: Annotated[list[Path], typer.Option(metavar="IMAGE", help=f"Once, or once for each image. {_PER_SUBJECT}")],
-    output: TableOutput,
-    mask: Annotated[Path | None, typer.Option(metavar="IMAGE", help="Compare only where this is not 0.")] = None,
-    threshold: Annotated[
-        float | None, typer.Option(metavar="FRACTION", help="Compare only where the truth exceeds this of its maximum.")
-    ] = None,
-    normalise: Annotated[
-        Normalisation, typer.Option(help="Scale each image to the truth's mean, or by least squares.")
-    ] = Normalisation.NONE,
-    data_range: Annotated[
-        float | None, typer.Option(help="For SSIM and PSNR. Default: the truth's maximum minus its minimum.")
-    ] = None,
-    by_slice: Annotated[bool, typer.Option("--by-slice", help="Give each transverse slice its own rows.")] = False,
-    subject: Subjects = None,
-    method: Methods = None,
-    frame: FrameOption = None,
-    series: SeriesOption = None,
+    truth: Annotated[list[Path], typer.Option(metavar="IMAGE", help=f"Once, or once for each image. {PER_SUBJECT}")],
+    output: Table,
+    options: QualityOptions,
+    reading: Reading,
     overwrite: Overwrite = False,
 ) -> None:
     """Measure SSIM, PSNR and rRMSE against a known truth."""
-    from petgan.analysis.inputs import Reading
-    from petgan.analysis.stats_quality import measure_quality
+    from petgan.analysis.quality import measure_quality
 
-    with progress("Comparing with the truth") as advance:
+    with progress("Comparing with the truth") as bar:
         result = measure_quality(
-            images,
-            truth,
-            output,
-            mask=mask,
-            threshold=threshold,
-            normalise=normalise,
-            data_range=data_range,
-            by_slice=by_slice,
-            reading=Reading(subject or (), method or (), frame, series),
-            overwrite=overwrite,
-            progress=advance,
+            images, truth, output, reading=reading, overwrite=overwrite, progress=bar, **vars(options)
         )
     _print_rows(result.rows, result.warnings)
     for name, meaning in result.definitions.items():
@@ -135,32 +70,15 @@ def quality(
 def compare(
     tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help="CSV from petgan or from a spreadsheet.")],
     reference: Annotated[str, typer.Option(metavar="METHOD", help="The method that is subtracted from the others.")],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The folder to write.")],
-    alternative: Annotated[
-        Alternative, typer.Option(help="One-sided tests ask whether a method is greater, or less, than the reference.")
-    ] = Alternative.TWO_SIDED,
-    metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Test only this metric. Repeatable.")] = None,
-    pair_by: Annotated[
-        Pairing, typer.Option(help="With region, each sphere or slice is a pair, and there is one test for them all.")
-    ] = Pairing.SUBJECT,
-    decimal: Annotated[_Decimal | None, typer.Option(help="The decimal mark, if the numbers leave it open.")] = None,
+    output: Out,
+    options: CompareOptions,
     overwrite: Overwrite = False,
 ) -> None:
     """Test methods against a reference, paired by subject: t-test, Wilcoxon, Shapiro-Wilk and effect size."""
-    from petgan.analysis.stats_compare import compare_methods, families_of, notes_on
+    from petgan.analysis.paired import compare_methods, families_of, notes_on
 
-    mark = {None: None, _Decimal.POINT: ".", _Decimal.COMMA: ","}[decimal]
-    comparisons = compare_methods(
-        tables,
-        reference,
-        output,
-        alternative=alternative,
-        metrics=metric or (),
-        pair_by=pair_by,
-        decimal=mark,
-        overwrite=overwrite,
-    )
-    console.print(f"A difference is method minus {comparisons[0].reference}. Alternative: {alternative}.")
+    comparisons = compare_methods(tables, reference, output, overwrite=overwrite, **vars(options))
+    console.print(f"A difference is method minus {comparisons[0].reference}. Alternative: {options.alternative}.")
     for family in families_of(comparisons):
         _print_family(family)
     console.print()

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import base64
 import io
+import json
 import math
+import warnings
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from numpy.typing import NDArray
 
 from petgan import __version__
+from petgan.core.options import spelled
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +30,7 @@ def write_report(path: Path, template: str, **context: object) -> None:
     environment = Environment(
         loader=PackageLoader("petgan"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["number"] = number
+    environment.filters |= {"number": number, "spelled": spelled}
     environment.globals["zip"] = zip
     page = environment.get_template(template).render(version=__version__, **context)
     path.write_text(page, encoding="utf-8", errors="replace")
@@ -37,10 +41,24 @@ def number(value: float | None, spec: str = ".4g") -> str:
     return "\u2013" if value is None or math.isnan(value) else format(value, spec)
 
 
-def figure_uri(figure: Figure, dpi: int = 150) -> str:
-    """A matplotlib figure, for the `src` of an `img`."""
+def write_json(path: Path, document: object) -> None:
+    """The figures of a report, for programs. JSON has no NaN, so that becomes null."""
+    plain = json.loads(json.dumps(document, default=_plain), parse_constant=lambda _: None)
+    path.write_text(json.dumps(plain, indent=2) + "\n", encoding="utf-8")
+
+
+def _plain(item: Any) -> object:
+    return asdict(item) if is_dataclass(item) and not isinstance(item, type) else str(item)
+
+
+def figure_uri(figure: Figure, copy: Path | None = None) -> str:
+    """A matplotlib figure, for the `src` of an `img`. The PNG is also saved as `copy`."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=dpi)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside a plot show such names in full
+        figure.savefig(buffer, format="png", dpi=150)
+    if copy:
+        copy.write_bytes(buffer.getvalue())
     return _png_uri(buffer)
 
 

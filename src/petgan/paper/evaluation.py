@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from petgan import __version__
-from petgan.analysis.atlas import REGIONS
-from petgan.analysis.paired import arrange, pair_by_region
+from petgan.analysis.paired import arrange, pair_by_region, write_comparisons
 from petgan.analysis.plots import plot_metric
-from petgan.analysis.stats_compare import write_comparisons
+from petgan.analysis.regions.atlas import REGIONS
 from petgan.core.device import choose_device
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array

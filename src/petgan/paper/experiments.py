@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from petgan.analysis import regions
-from petgan.analysis.atlas import REGIONS, atlas_labels, atlas_template
 from petgan.analysis.nema import measure as nema
 from petgan.analysis.nema.spheres import locate
-from petgan.analysis.overlay import ATLAS_CUTS, draw_overlay
 from petgan.analysis.points import crop
 from petgan.analysis.quality import METRICS, match, slice_quality
-from petgan.analysis.registration import RegistrationError, find_head, mean_head, register
+from petgan.analysis.regions import measure as regions
+from petgan.analysis.regions.atlas import REGIONS, atlas_labels, atlas_template
+from petgan.analysis.regions.overlay import ATLAS_CUTS, draw_overlay
+from petgan.analysis.regions.registration import RegistrationError, find_head, mean_head, register
 from petgan.core.errors import PetganError
 from petgan.core.geometry import STILL, Array, Grid, Pose, SinogramGeometry
 from petgan.core.image import Image, to_patient

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from petgan.analysis.atlas import REGIONS
-from petgan.analysis.choices import Alternative
+from petgan.analysis.options import Alternative
 from petgan.analysis.paired import SIGNIFICANCE, Comparison, arrange, compare, pair_by_region
+from petgan.analysis.regions.atlas import REGIONS
 from petgan.io.report import number
 from petgan.io.tables import WHOLE, Row
 from petgan.paper import published

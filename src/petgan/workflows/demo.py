@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from petgan.analysis.comparison import draw_comparison
+from petgan.analysis.plots import draw_comparison
 from petgan.core.geometry import Array
 from petgan.core.image import Image
 from petgan.core.progress import Progress, part

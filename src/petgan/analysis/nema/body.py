@@ -1,4 +1,4 @@
-"""Finding the body of the NEMA phantom: its axis, its turn and its outline."""
+"""Finding the body of the NEMA phantom: its axis, its rotation and its outline."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 from scipy.optimize import least_squares
 
+from petgan.analysis.points import smooth
 from petgan.core import nema_phantom as phantom
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Coordinates
+from petgan.core.geometry import FWHM_PER_SIGMA, Coordinates
 from petgan.core.image import Image
 from petgan.operators.resampling import coarsened, to_index, to_lps
 
@@ -69,14 +70,12 @@ def with_slices_along(image: Image, axis: int) -> Image:
 def find_body(image: Image) -> Body:
     """The phantom whose axis runs roughly across the image's slices."""
     coarse = coarsened(image, 5.0)
-    smooth = replace(
-        coarse, values=ndimage.gaussian_filter(coarse.values, 5.0 / np.array(coarse.voxel_mm), truncate=2.5)
-    )
-    mask, level = _mask(smooth)
-    wall, on_border = _wall(smooth, mask, level)
+    blurred = smooth(coarse, 5.0 * FWHM_PER_SIGMA, "reflect", sigmas=2.5)
+    mask, level = _mask(blurred)
+    wall, on_border = _wall(blurred, mask, level)
     if on_border.mean() > 0.75:
         raise NotThePhantomError("its outline is not in view")
-    frame, misfit_mm = _fit(_first_guess(smooth, mask, wall[~on_border]), wall[~on_border])
+    frame, misfit_mm = _fit(_first_guess(blurred, mask, wall[~on_border]), wall[~on_border])
     standard = misfit_mm < 1.5
     lung_mm = _lung(coarse, frame, np.percentile(frame.to_own(wall)[:, 2], [10, 90]), 12 if standard else 45)
     shift = np.zeros(2) if lung_mm is None else lung_mm
@@ -86,9 +85,9 @@ def find_body(image: Image) -> Body:
     return Body(frame, _outline(frame.to_own(wall), shift), standard, lung_mm is not None)
 
 
-def _mask(smooth: Image) -> tuple[NDArray[np.bool_], float]:
+def _mask(blurred: Image) -> tuple[NDArray[np.bool_], float]:
     """The filled body in the slices that cut it whole, and the level of its background."""
-    values, (slice_mm, row_mm, column_mm) = smooth.values, smooth.voxel_mm
+    values, (slice_mm, row_mm, column_mm) = blurred.values, blurred.voxel_mm
     pixel_cm2 = row_mm * column_mm / 100
     # Spheres are small and artefacts at the field's edge are thin: what is both broad and bright is the background.
     broad = ndimage.minimum_filter(values, (1, 7, 7), mode="constant")
@@ -111,28 +110,28 @@ def _mask(smooth: Image) -> tuple[NDArray[np.bool_], float]:
     return mask, level
 
 
-def _wall(smooth: Image, mask: NDArray[np.bool_], level: float) -> tuple[Coordinates, NDArray[np.bool_]]:
+def _wall(blurred: Image, mask: NDArray[np.bool_], level: float) -> tuple[Coordinates, NDArray[np.bool_]]:
     """Points where the activity falls to half, and which of them merely lie on the image's border."""
     cross = ndimage.generate_binary_structure(2, 1)[None]
     rim = np.nonzero(mask & ~ndimage.binary_erosion(mask, cross))
     index = np.column_stack(rim).astype(np.float64)
     on_border = ((index[:, 1:] == 0) | (index[:, 1:] == np.array(mask.shape[1:]) - 1)).any(axis=1)
-    slope = np.column_stack([np.gradient(smooth.values, axis=axis)[rim] / level for axis in (1, 2)])
-    step = (0.5 - smooth.values[rim] / level) / np.maximum((slope**2).sum(axis=1), 1e-6)
+    slope = np.column_stack([np.gradient(blurred.values, axis=axis)[rim] / level for axis in (1, 2)])
+    step = (0.5 - blurred.values[rim] / level) / np.maximum((slope**2).sum(axis=1), 1e-6)
     index[:, 1:] += np.clip(slope * step[:, None], -1, 1) * ~on_border[:, None]
-    return to_lps(smooth, index), on_border
+    return to_lps(blurred, index), on_border
 
 
-def _first_guess(smooth: Image, mask: NDArray[np.bool_], wall: Coordinates) -> Frame:
-    """On the line through the slices' centroids, at the turn that fits the wall best."""
+def _first_guess(blurred: Image, mask: NDArray[np.bool_], wall: Coordinates) -> Frame:
+    """On the line through the slices' centroids, at the rotation that fits the wall best."""
     index = np.argwhere(mask)
     middle = index.mean(axis=0)
     along = index[:, 0] - middle[0]
-    drift = along @ (index - middle) / (along @ along) if np.ptp(along) * smooth.voxel_mm[0] > 30 else (1, 0, 0)
-    w = to_lps(smooth, middle + drift) - to_lps(smooth, middle)
-    v = np.cross(smooth.affine_lps[:3, 0], w)
+    drift = along @ (index - middle) / (along @ along) if np.ptp(along) * blurred.voxel_mm[0] > 30 else (1, 0, 0)
+    w = to_lps(blurred, middle + drift) - to_lps(blurred, middle)
+    v = np.cross(blurred.affine_lps[:3, 0], w)
     axes = np.array([np.cross(v, w), v, w])
-    centred = Frame(to_lps(smooth, middle), axes / np.linalg.norm(axes, axis=1, keepdims=True))
+    centred = Frame(to_lps(blurred, middle), axes / np.linalg.norm(axes, axis=1, keepdims=True))
     frames = [centred.turned(angle, 2).moved([0, -_CENTROID_V_MM, 0]) for angle in np.radians(range(0, 360, 6))]
     sample = wall[:: len(wall) // 500 + 1]
     return min(frames, key=lambda frame: np.abs(phantom.depth_mm(*frame.to_own(sample).T[:2])).clip(0, 15).mean())

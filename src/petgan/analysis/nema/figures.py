@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from petgan.analysis.nema.circles import BACKGROUND_DIAMETER_MM, LUNG_DIAMETER_MM, Spot, on_plane
 from petgan.analysis.nema.measure import NemaResult, across_phantom
-from petgan.analysis.nema.regions import BACKGROUND_DIAMETER_MM, LUNG_DIAMETER_MM, Spot, on_plane
 from petgan.core.geometry import Array
 from petgan.core.image import Image
 from petgan.io.report import pixels_uri

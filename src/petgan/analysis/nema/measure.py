@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from petgan.analysis.nema.body import with_slices_along
-from petgan.analysis.nema.earl import BANDS_RATIO, Uptake, outside_bands, uptake
-from petgan.analysis.nema.regions import (
+from petgan.analysis.nema.circles import (
     BACKGROUND_COUNT,
     BACKGROUND_DIAMETER_MM,
     BACKGROUND_OFFSETS_MM,
@@ -20,6 +19,7 @@ from petgan.analysis.nema.regions import (
     circle,
     lay_out,
 )
+from petgan.analysis.nema.earl import BANDS_RATIO, Uptake, outside_bands, uptake
 from petgan.analysis.nema.spheres import Placement, locate, spheres_named
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Coordinates
@@ -86,9 +86,9 @@ class NemaResult:
 
 def check_fill(ratio: float, edition: int | None) -> None:
     if not 1 < ratio < math.inf:
-        raise PetganError(f"--ratio: {ratio:g} makes the spheres no hotter than the background. Give a number above 1.")
+        raise PetganError(f"`ratio`: {ratio:g} makes the spheres no hotter than the background. Give a number above 1.")
     if edition is not None and edition not in FILLS:
-        raise PetganError(f"--edition: there are no rules for {edition}. Choose 2012 (as 2007) or 2018 (as 2024).")
+        raise PetganError(f"`edition`: there are no rules for {edition}. Choose 2012 (as 2007) or 2018 (as 2024).")
 
 
 def across_phantom(image: Image, placement: Placement) -> Image:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,34 +14,24 @@ from petgan import __version__
 from petgan.analysis.nema.earl import BANDS
 from petgan.analysis.nema.figures import Views, axis_for
 from petgan.analysis.nema.measure import NemaResult, Sphere
+from petgan.analysis.study import Entry
 from petgan.core.nema_phantom import SPHERE_DIAMETERS_MM
 from petgan.io.images.stored import ImageFacts
-from petgan.io.report import COLOURS, write_report
-from petgan.io.tables import Row, write_table
+from petgan.io.report import COLOURS, write_json, write_report
+from petgan.io.tables import write_table
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
-class NemaImage:
+class NemaImage(Entry):
     """One measured image. The figures are in `result`."""
 
-    path: Path
-    subject: str
-    method: str
     units: str
     voxel_mm: tuple[float, ...]  # x, y and z
     facts: ImageFacts
     result: NemaResult
     views: Views
-
-    @property
-    def rows(self) -> list[Row]:
-        result = self.result
-        regions = {f"{sphere.diameter_mm:g} mm": _sphere_figures(sphere) for sphere in result.spheres}
-        regions["background"] = _background_figures(result)
-        regions["lung"] = {"lung_residual_percent": result.lung_residual_percent}
-        return [Row(self.subject, self.method, name, *item) for name, held in regions.items() for item in held.items()]
 
 
 def labels_of(images: Sequence[NemaImage]) -> list[str]:
@@ -56,23 +44,18 @@ def labels_of(images: Sequence[NemaImage]) -> list[str]:
 def write_outputs(folder: Path, images: Sequence[NemaImage], settings: Mapping[str, object]) -> None:
     """The first image's figures stand at the top of the JSON, and every image's under `images`."""
     records, repeats = [_record(image) for image in images], _repeats(images)
-    document = {"version": FORMAT_VERSION, "petgan": __version__, **records[0]}
-    document |= {"settings": settings, "images": records, "repeats": repeats}
-    text = json.dumps(_with_nulls(document), indent=2, allow_nan=False)
-    (folder / "nema.json").write_text(text + "\n", encoding="utf-8")
-    write_table(folder / "nema.csv", (row for image in images for row in image.rows))
-    write_report(
-        folder / "report.html",
-        "nema.html",
-        images=images,
-        labels=labels_of(images),
-        settings=settings,
-        repeats=repeats,
-        diameters=SPHERE_DIAMETERS_MM,
-        bands=BANDS,
-        colours=COLOURS,
-        axis_for=axis_for,
-    )
+    first = {"version": FORMAT_VERSION, "petgan": __version__, **records[0]}
+    write_json(folder / "nema.json", first | {"settings": settings, "images": records, "repeats": repeats})
+    write_table(folder / "nema.csv", (row for image in images for row in image.rows(_by_region(image.result))))
+    context = dict(images=images, labels=labels_of(images), settings=settings, repeats=repeats)
+    drawing = dict(diameters=SPHERE_DIAMETERS_MM, bands=BANDS, colours=COLOURS, axis_for=axis_for)
+    write_report(folder / "report.html", "nema.html", **context, **drawing)
+
+
+def _by_region(result: NemaResult) -> dict[str, dict[str, float]]:
+    spheres = {f"{sphere.diameter_mm:g} mm": _sphere_figures(sphere) for sphere in result.spheres}
+    lung = {"lung_residual_percent": result.lung_residual_percent}
+    return spheres | {"background": _background_figures(result), "lung": lung}
 
 
 def _sphere_figures(sphere: Sphere) -> dict[str, float]:
@@ -153,12 +136,3 @@ def _repeats(images: Sequence[NemaImage]) -> list[dict[str, Any]]:
         for (method, ratio, _), results in groups.items()
         if len(results) > 1
     ]
-
-
-def _with_nulls(item: object) -> object:
-    """JSON has no NaN."""
-    if isinstance(item, dict):
-        return {key: _with_nulls(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return [_with_nulls(value) for value in item]
-    return None if isinstance(item, float) and not math.isfinite(item) else item

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,7 +29,7 @@ _MAX_SHIFT_MM = 8.0
 _SAME_SCAN_MM = 5.0
 _LONGEST_MM = 260.0  # phantoms are some 180 to 200 mm long inside
 _NO_RING = "no ring of six spheres stands clear of the noise"
-_BY_HAND = "If it is that phantom, give the spheres' positions with --centre."
+_BY_HAND = "If it is that phantom, give the spheres' positions with `centres`."
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,12 @@ class _Search:
 
 
 def locate(image: Image, centres_lps_mm: Mapping[float, Sequence[float]] | None = None) -> Placement:
-    """Find the phantom at any turn, mirror, tilt or offset. Centres given by diameter are taken as they are."""
+    """Find the phantom at any rotation, mirror, tilt or offset. Centres given by diameter are taken as they are."""
+    for diameter, centre in (centres_lps_mm or {}).items():
+        if diameter not in phantom.SPHERE_DIAMETERS_MM:
+            raise PetganError(f"`centres`: there is no {diameter:g} mm sphere, only {spheres_named(_DIAMETERS)}.")
+        if len(centre) != 3 or not np.isfinite(centre).all():
+            raise PetganError(f"`centres`: the {diameter:g} mm sphere needs three numbers: x, y and z in LPS mm.")
     if max(image.voxel_mm) > MAX_VOXEL_MM:
         size = " x ".join(f"{mm:.3g}" for mm in image.voxel_mm[::-1])
         raise PetganError(f"voxels of {size} mm cannot show the spheres. Use at most {MAX_VOXEL_MM:g} mm.")
@@ -89,7 +94,7 @@ def confirm(image: Image, placement: Placement) -> Placement:
         apart_mm = np.linalg.norm(placement.body.frame.to_own(own.body.frame.origin_lps))
     if apart_mm > _SAME_SCAN_MM:
         raise PetganError(
-            f"the phantom lies {apart_mm:.0f} mm from where it is in the image of --regions-from. "
+            f"the phantom lies {apart_mm:.0f} mm from where it is in the image of `regions_from`. "
             "Share regions only between reconstructions of one scan."
         )
     return placement
@@ -113,7 +118,7 @@ def _place(image: Image, body: Body, given: Mapping[float, Sequence[float]]) -> 
     return Placement(placed, body.frame.to_lps(centres), _hot(search, centres), _ends(search, plane_mm), notes)
 
 
-def spheres_named(diameters_mm: Sequence[float]) -> str:
+def spheres_named(diameters_mm: Iterable[float]) -> str:
     """Such as "the 10 and 13 mm spheres"."""
     *others, last = (f"{diameter:g}" for diameter in diameters_mm)
     return f"the {', '.join(others)} and {last} mm spheres" if others else f"the {last} mm sphere"
@@ -121,7 +126,7 @@ def spheres_named(diameters_mm: Sequence[float]) -> str:
 
 def _doubts(body: Body, search: _Search, centres: Coordinates, seen: np.ndarray) -> Iterator[str]:
     if not seen.all():
-        yield f"Too faint to be found alone, so placed from the others: {spheres_named(_DIAMETERS[~seen].tolist())}."
+        yield f"Too faint to be found alone, so placed from the others: {spheres_named(_DIAMETERS[~seen])}."
     if not body.standard:
         yield "The outline is not the standard's shape; the background regions keep inside the one that is seen."
     if not body.has_lung:

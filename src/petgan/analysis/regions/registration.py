@@ -26,6 +26,7 @@ MIN_MATCH = 0.5
 MIN_IN_VIEW = 0.25
 SIZE_RANGE = (0.65, 1.25)  # of the brain along any direction, against the template
 SAME_PLACE_MM = 2.5
+MIN_THICKNESS_MM, MAX_VOXEL_MM = 30.0, 20.0
 
 _HEAD_REACH_MM = 140.0
 _BRIGHT_ML = 700.0  # more than a bladder or a heart holds, less than a brain
@@ -106,9 +107,13 @@ class Head:
 
 
 def find_head(image: Image) -> Head:
-    if min(np.array(image.values.shape) * image.voxel_mm) < 30:
-        raise RegistrationError("the image is under 30 mm thick, too thin to register")
-    small = coarsened(replace(image, values=np.nan_to_num(image.values, posinf=0, neginf=0)), 3.0)
+    if min(np.array(image.values.shape) * image.voxel_mm) < MIN_THICKNESS_MM:
+        raise RegistrationError(f"the image is under {MIN_THICKNESS_MM:g} mm thick, too thin to register")
+    if max(image.voxel_mm) > MAX_VOXEL_MM:
+        raise RegistrationError(f"its header gives voxels of {max(image.voxel_mm):.3g} mm, over {MAX_VOXEL_MM:g}")
+    values = np.nan_to_num(image.values, posinf=0, neginf=0)
+    values /= 2.0 ** (np.frexp(np.abs(values).max())[1] - 1)  # so that no sum overflows
+    small = coarsened(replace(image, values=values), 3.0)
     centre, level = _brightest_organ(smooth(coarsened(small, 8.0), 10.0))
     head = smooth(cropped(small, centre[None], _HEAD_REACH_MM), 6.0)
     return Head(replace(head, values=np.minimum(head.values / level, 1.8)), centre)
@@ -177,7 +182,7 @@ def _find_pose(head: Head, template: Template) -> Coordinates:
 
 
 def _search(moving: Image, centre: Coordinates, fixed: Image, mask: Mask) -> list[Coordinates]:
-    """The best few distinct poses among all turns about the body's axis, nods to 45 degrees, and three heights."""
+    """The best few distinct poses among all rotations about the body's axis, nods to 45 degrees, and three heights."""
     chosen = np.random.default_rng(0).choice(mask.sum(), 600, replace=False)
     points, expected = points_of(fixed, mask)[:, chosen], fixed.values[mask][chosen]
     angles = list(itertools.product(range(-45, 46, 15), (-20, 0, 20, 180), range(0, 360, 20)))

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from petgan.analysis.points import index_of, points_of, smooth, voxel_values
-from petgan.analysis.regions import BACKGROUND, Labels
-from petgan.analysis.registration import Template
+from petgan.analysis.regions.measure import BACKGROUND, Labels
+from petgan.analysis.regions.registration import Template
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
 from petgan.io.images.registry import read_image
@@ -25,7 +25,7 @@ REGIONS = ("caudate", "lentiform", "cerebellum", "parietal", "frontal", "tempora
 # and the splenium, in the white matter map. Each bows away from the ventricles.
 _CALLOSUM_PS_MM = ((-27.0, 3.0), (36.0, 16.0))  # where they cross the midline
 _CALLOSUM_RADIUS_MM, _CALLOSUM_HALF_LENGTH_MM, _CALLOSUM_BOW_PER_MM = 3, 12, 0.04
-_FOLDER = Path(__file__).parents[1] / "data" / "atlas"
+_FOLDER = Path(__file__).parents[2] / "data" / "atlas"
 _TEMPLATE_MM = 3.0
 _LEFT = 51  # added to a label of the right hemisphere
 # Anterior and posterior cingulate, insula, thalamus, occipital lobe, and the medial temporal lobe with the brainstem.

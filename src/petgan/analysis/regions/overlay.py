@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from petgan.analysis.points import interpolate, points_of, voxel_values
-from petgan.analysis.regions import Labels
+from petgan.analysis.regions.measure import Labels
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
 
 if TYPE_CHECKING:
-    from petgan.analysis.registration import Registration
+    from petgan.analysis.regions.registration import Registration
 
 Cut = tuple[int, float]  # the LPS axis that a plane crosses, and where
 ATLAS_CUTS: tuple[Cut, ...] = ((2, -35.0), (2, 3.0), (2, 14.0), (2, 46.0), (1, -4.0), (0, 0.0))

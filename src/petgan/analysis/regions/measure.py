@@ -15,7 +15,7 @@ from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
 
 if TYPE_CHECKING:
-    from petgan.analysis.registration import Registration
+    from petgan.analysis.regions.registration import Registration
 
 BACKGROUND = "background"
 MIN_IN_VIEW = 0.25  # a smaller part does not stand for its region

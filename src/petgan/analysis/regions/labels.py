@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from petgan.analysis.choices import Space
-from petgan.analysis.regions import BACKGROUND, OWN_METRICS, Labels
+from petgan.analysis.options import RegionOptions, Space
+from petgan.analysis.regions.measure import BACKGROUND, OWN_METRICS, Labels
 from petgan.core.errors import PetganError
 from petgan.io.images.registry import read_labelled
 from petgan.io.tables import read_label_names
@@ -31,29 +31,22 @@ class Plan:
         return [*OWN_METRICS, *["ratio"] * bool(self.reference), *["cnr"] * bool(self.background)]
 
 
-def plan_regions(
-    path: Path | None,
-    names: Path | str | None,
-    space: Space,
-    sides: bool,
-    reference: str | None,
-    background: str | None,
-) -> Plan:
-    """With no `path`, the atlas. `reference` and `background` are names or labels."""
-    if path and sides:
-        raise PetganError("--sides: applies to the bundled atlas only. With --labels, give each side its own number.")
-    if names and not path:
-        raise PetganError("--names: names the regions of --labels, which was not given. Give both, or neither.")
-    if path:
-        plan = _own_plan(path, Path(names) if names else None, space)
+def plan_regions(options: RegionOptions) -> Plan:
+    if options.labels and options.sides:
+        raise PetganError("`sides`: applies to the bundled atlas only. With `labels`, give each side its own number.")
+    if options.label_names and not options.labels:
+        raise PetganError("`label_names`: names the regions of `labels`, which was not given. Give both, or neither.")
+    if options.labels:
+        plan = _own_plan(options.labels, options.label_names, options.label_space)
     else:
-        from petgan.analysis.atlas import atlas_labels
+        from petgan.analysis.regions.atlas import atlas_labels
 
-        plan = Plan(atlas_labels(sides), atlas=True, registered=True, reference="cerebellum", background=BACKGROUND)
+        plan = Plan(atlas_labels(options.sides), True, True, "cerebellum", BACKGROUND)
+    reference, background = options.reference_region, options.background_region
     return replace(
         plan,
-        reference=_region(plan.labels, "--reference-region", reference) if reference else plan.reference,
-        background=_region(plan.labels, "--background-region", background) if background else plan.background,
+        reference=_region(plan.labels, "`reference_region`", reference) if reference else plan.reference,
+        background=_region(plan.labels, "`background_region`", background) if background else plan.background,
     )
 
 

@@ -1,0 +1,182 @@
+"""`stats roi`: regional values of brain images, on the bundled atlas or the user's labels."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from petgan.analysis.options import Reading, RegionOptions
+from petgan.analysis.points import smooth
+from petgan.analysis.regions.labels import Plan, plan_regions
+from petgan.analysis.regions.measure import MIN_IN_VIEW, Results, graininess, measure, place, without_padding
+from petgan.analysis.regions.overlay import ATLAS_CUTS, draw_overlay, region_colours
+from petgan.analysis.study import Entry, Paths, cnr_caveat, open_study
+from petgan.core.errors import PetganError
+from petgan.core.progress import Progress
+from petgan.io.atomic import output_file
+from petgan.io.images.registry import LabelledImage
+from petgan.io.report import pixels_uri, write_report
+from petgan.io.tables import Row, write_table
+
+if TYPE_CHECKING:
+    from petgan.analysis.regions.registration import Head, Registration
+
+_TOO_GRAINY = 0.42  # SD over mean in grey matter: past it, noise hides the anatomy
+_DISPLAY_FWHM_MM = 6.0
+
+
+@dataclass(frozen=True)
+class RoiResult:
+    rows: list[Row]
+    warnings: list[str]
+    failures: list[str]  # of registrations; their rows are kept, with no values
+    report: Path
+
+
+@dataclass
+class _Section:
+    """One part of the report: images of one subject in one position, which share their regions."""
+
+    subject: str
+    results: dict[Entry, Results] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)  # by method
+    warnings: list[str] = field(default_factory=list)
+    failure: str = ""
+    match: float | None = None
+    overlay: str = ""
+    shown: str = ""  # what lies under the overlay
+    key: dict[str, str] = field(default_factory=dict)
+
+
+_Scan = tuple[Entry, LabelledImage]
+
+
+def measure_regions(
+    images: Paths,
+    output: Path | str,
+    *,
+    reading: Reading | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    **choices: Any,
+) -> RoiResult:
+    """Write each region's mean, SD, volume, ratio and CNR to the table `output`, and overlays to a report beside it.
+
+    The other keywords are the fields of `RegionOptions`. Without `labels`, the bundled atlas is registered to each
+    subject. If that fails for all, nothing is written.
+    """
+    options, output, study = RegionOptions(**choices), Path(output), open_study(images, reading)
+    report, plan_for = output.with_name(f"{output.stem}_report.html"), lru_cache(1)(plan_regions)
+    sections: list[_Section] = []
+    subjects = defaultdict(list)
+    for entry in study.entries:
+        subjects[entry.subject.casefold()].append(entry)
+    with output_file(output, overwrite, inputs=study.files) as table:
+        for done, own in enumerate(subjects.values(), start=1):
+            plan = plan_for(replace(options, labels=options.labels and own[0].own(options.labels)))
+            study.files.extend(plan.files)
+            scans = ((entry, study.read(entry.path, math.nan)) for entry in own)
+            sections += _register(scans, plan) if plan.registered else [_measure(scans, plan, None)]
+            if progress:
+                progress(done / len(subjects))
+        failures = [section.failure for section in sections if section.failure]
+        if len(failures) == len(sections):
+            raise PetganError("\n".join(failures))
+        rows = [row for section in sections for entry, found in section.results.items() for row in entry.rows(found)]
+        write_table(table, rows)
+        write_report(table.with_name(report.name), "roi.html", sections=sections, plan=plan, warnings=study.warnings)
+    warnings = study.warnings + [f"{section.subject}: {text}" for section in sections for text in section.warnings]
+    return RoiResult(rows, warnings, failures, report)
+
+
+def _register(scans: Iterable[_Scan], plan: Plan) -> Iterator[_Section]:
+    """One registration for all of a subject's images, unless the head lies elsewhere in some."""
+    from petgan.analysis.regions import registration
+    from petgan.analysis.regions.atlas import atlas_template
+
+    places: list[tuple[list[Head], list[_Scan]]] = []
+    for entry, scan in scans:
+        image = without_padding(scan.image)
+        try:
+            head = registration.find_head(image)
+        except registration.RegistrationError as error:
+            yield _failed([(entry, scan)], plan, error)
+            continue
+        same = next((p for p in places if registration.in_same_place(p[0][0], head)), None)
+        if same is None:
+            places.append(same := ([], []))
+        same[0].append(head)
+        same[1].append((entry, replace(scan, image=head.cut_from(image))))
+    for number, (heads, members) in enumerate(places):
+        try:
+            fit = registration.register(registration.mean_head(heads), atlas_template())
+        except registration.RegistrationError as error:
+            yield _failed(members, plan, error)
+            continue
+        section = _measure(members, plan, fit)
+        if number:
+            section.warnings.append(
+                f"The head lies elsewhere in {', '.join(section.units)} than in this subject's other images, "
+                "so it is registered apart."
+            )
+        yield section
+
+
+def _failed(scans: Sequence[_Scan], plan: Plan, error: Exception) -> _Section:
+    first = scans[0][0]
+    blank = {name: dict.fromkeys(plan.metrics, math.nan) for name in plan.labels.names.values()}
+    failure = (
+        f"{first.path}: registration to the brain atlas failed: {error}. "
+        "Check that it is a brain with FDG-like uptake, or give your own regions with `labels`."
+    )
+    return _Section(first.subject, results={entry: blank for entry, _ in scans}, failure=failure)
+
+
+def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | None) -> _Section:
+    section = _Section("", match=registration.match if registration else None, key=region_colours(plan.labels))
+    regions, clearest = None, None
+    for entry, scan in scans:
+        image, method = scan.image, entry.method
+        if regions is None or registration is None:
+            regions = place(plan.labels, image, registration)
+        results = section.results[entry] = measure(image, regions, plan.reference, plan.background)
+        if not any(metrics["in_view"] for metrics in results.values()):
+            raise PetganError(
+                f"{entry.path}: none of the labels lies in this image. Labels are matched in patient coordinates; "
+                "if they are in MNI space, set `label_space` to mni."
+            )
+        section.subject = section.subject or entry.subject
+        section.units[method] = image.units
+        notes = *scan.facts.notes, *(cnr_caveat(entry, scan) if plan.background else ())
+        section.warnings += [f"{method}: {note}" for note in notes]
+        section.warnings += [text for text in _doubts(results, plan) if text not in section.warnings]
+        if clearest is None or graininess(results) < clearest[0]:
+            clearest = graininess(results), method, image
+    if len(set(section.units.values())) > 1:
+        units = ", ".join(f"{method}: {unit}" for method, unit in section.units.items())
+        section.warnings.append(f"The units differ ({units}). Compare ratio and CNR, not mean and SD.")
+    assert clearest is not None
+    grain, section.shown, image = clearest
+    if plan.atlas and grain > _TOO_GRAINY:
+        image = smooth(replace(image, values=np.nan_to_num(image.values)), _DISPLAY_FWHM_MM)
+        section.shown += f", smoothed by {_DISPLAY_FWHM_MM:g} mm for this picture"
+    section.overlay = pixels_uri(draw_overlay(image, plan.labels, registration, ATLAS_CUTS if plan.atlas else None))
+    return section
+
+
+def _doubts(results: Results, plan: Plan) -> Iterator[str]:
+    if absent := [name for name, metrics in results.items() if metrics["in_view"] < MIN_IN_VIEW]:
+        yield f"Empty or out of view, so left blank: {', '.join(absent)}."
+    if partial := [f"{name} ({m['in_view']:.0%})" for name, m in results.items() if MIN_IN_VIEW <= m["in_view"] < 0.95]:
+        yield f"Only partly in view: {', '.join(partial)}."
+    if plan.reference and all(math.isnan(metrics["ratio"]) for metrics in results.values()):
+        yield f"The ratio is left blank: '{plan.reference}' is out of view or cold. Choose a `reference_region`."
+    if plan.background and all(math.isnan(metrics["cnr"]) for metrics in results.values()):
+        yield f"CNR is left blank: '{plan.background}' is out of view or has no noise."
