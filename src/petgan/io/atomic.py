@@ -1,18 +1,27 @@
-"""Results appear whole or not at all: they are written to a hidden staging folder and then moved into place."""
+"""Results appear whole or not at all: they are written to a hidden staging folder and then moved into place.
+
+A JSON record in each result folder lists its files with their checksums, and only those are ever replaced.
+"""
 
 from __future__ import annotations
 
-import shutil
-import tempfile
+import json
+import os
+import re
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from petgan.core.errors import PetganError
+from petgan import __version__
+from petgan.core.errors import PetganError, remedy
+from petgan.io.swap import files_in, remove, rename, swap, undo
 
+FILES = "Files"  # the record's key
 _STAGING = ".petgan-partial-"
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}  # what file managers leave in a folder that looks empty
+_SIGNATURE = re.compile(rb'"petgan": "\d|Made by petgan \d')  # in every record and report
 
 
 def contents(folder: Path) -> list[Path]:
@@ -21,109 +30,189 @@ def contents(folder: Path) -> list[Path]:
     return sorted(p for p in entries if not p.name.startswith(_STAGING) and p.name not in _CLUTTER)
 
 
-def clear_remains(path: Path) -> None:
-    """Remove the staging folders of killed runs that were writing `path`, now that it is complete."""
-    for home in {path, path.parent, path.resolve().parent}:
-        for abandoned in home.glob(f"{_prefix(path)}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+def checksum(path: Path) -> str:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            total = zlib.crc32(block, total)
+    return f"{path.stat().st_size} bytes, CRC-32 {total:08x}"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A record, or nothing if it is missing or damaged."""
+    with suppress(OSError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict):
+            return found
+    return {}
+
+
+def listed(record: Path) -> dict[str, str]:
+    """The checksum of each file that a record lists, by its path within the record's folder."""
+    files = read_json(record).get(FILES)
+    entries = files.items() if isinstance(files, dict) else ()
+    return {name: total for name, total in entries if not Path(name).anchor and ".." not in Path(name).parts}
+
+
+def is_intact(path: Path, total: str) -> bool:
+    return path.is_file() and checksum(path) == total
 
 
 def check_folder(path: Path, overwrite: bool) -> None:
     """Refuse a folder that `output_folder` would refuse, without touching the disk."""
     if path.exists() and not path.is_dir():
-        raise PetganError(f"{path}: is a file, but the output is a folder. Give another name with -o.")
+        raise PetganError(f"{path}: is a file, but the output is a folder. Give another name for `out`.")
     if not overwrite and contents(path):
-        raise PetganError(f"{path}: the output folder is not empty. Give another with -o, or add --overwrite.")
+        raise PetganError(f"{path}: the output folder is not empty. Give another `out`, or add `overwrite=True`.")
+
+
+def recover(path: Path) -> None:
+    """Undo and clear what a killed run left of writing the folder `path`, unless a run is writing it now."""
+    if path.is_dir() and any(os.path.lexists(place) for place in (_inside(path.resolve()), *_beside(path))):
+        with suppress(PetganError), _staging(path, _inside(path.resolve())):
+            _clear_beside(path)
 
 
 @contextmanager
 def output_folder(
-    path: Path, overwrite: bool = False, *, stale: Iterable[str] = (), inputs: Iterable[Path] = ()
+    path: Path,
+    overwrite: bool = False,
+    *,
+    record: str = "petgan.json",
+    inputs: Iterable[Path] = (),
+    unlisted: Callable[[Path], Iterable[str]] | None = None,
+    stale: Iterable[str] = (),
 ) -> Iterator[Path]:
     """Yield an empty folder whose files appear under `path` if the block succeeds.
 
-    With `overwrite`, files of the same name are replaced and those that match the glob patterns `stale` are removed.
-    Nothing else in `path` is touched, and the result is refused if it would replace one of `inputs`.
+    They are listed in the JSON file `record`, which is made if the block writes none. With `overwrite`, the files that
+    the earlier record lists make way. The result is refused if any other file, or one of `inputs`, is in its way.
+    `unlisted(path)` gives glob patterns of petgan's files where there is no list, as in the results of version 0.1.
     """
     check_folder(path, overwrite)
-    with _staging(path, path if path.is_dir() else path.resolve().parent) as (new, old):
+    folder, (beside, twin) = path.resolve(), _beside(path)
+    with _staging(path, _inside(folder) if folder.is_dir() else beside) as staging:
+        new = staging / "new"
         yield new
+        files = {name: checksum(new / name) for name in files_in(new) if name != record}
+        document = (read_json(new / record) or {"petgan": __version__}) | {FILES: files}
+        (new / record).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
         check_folder(path, overwrite)
-        if path.is_dir():
-            _merge(new, path, old, [p for pattern in stale for p in path.glob(pattern) if p.is_file()], inputs)
-        else:
-            new.rename(path.resolve())
+        if staging == beside:
+            rename(new, folder)
+            return
+        arriving = [*files, record]  # the record vouches for the rest, so it comes last and leaves first
+        leaving = _leaving(path, record, arriving, unlisted)
+        _spare(path, leaving, inputs)
+        _clear_beside(path)
+        swap(folder, staging.name, leaving, arriving, twin)
 
 
 @contextmanager
-def output_file(path: Path, overwrite: bool = False, *, inputs: Iterable[Path] = ()) -> Iterator[Path]:
-    """Yield a path of the same name that becomes `path` if the block succeeds. Files written beside it follow it."""
+def output_file(
+    path: Path, overwrite: bool = False, *, inputs: Iterable[Path] = (), wait_s: float = 0
+) -> Iterator[Path]:
+    """Yield a path of the same name that becomes `path` if the block succeeds. Files written beside it follow it.
+
+    No other run can write `path` during the block. One that is at it already is waited for, up to `wait_s`.
+    """
     _check_file(path, overwrite)
-    with _staging(path, path.parent) as (new, old):
-        yield new / path.name
-        for file in new.iterdir():
-            _check_file(path.with_name(file.name), overwrite)
-        _merge(new, path.parent, old, [], inputs)
+    with _staging(path, path.parent / _hidden(path.name), wait_s) as staging:
+        yield staging / "new" / path.name
+        arriving = files_in(staging / "new")
+        for name in arriving:
+            _check_file(path.parent / name, overwrite)
+        leaving = [name for name in arriving if (path.parent / name).exists()]
+        _spare(path.parent, leaving, inputs)
+        if len(arriving) == 1:
+            rename(staging / "new" / arriving[0], path.parent / arriving[0])
+        else:
+            swap(path.parent, staging.name, leaving, arriving, None)
 
 
 def _check_file(path: Path, overwrite: bool) -> None:
     if path.is_dir():
-        raise PetganError(f"{path}: is a folder, but the output is a file. Give a file name with -o.")
+        raise PetganError(f"{path}: is a folder, but the output is a file. Give a file name for `out`.")
     if path.exists() and not overwrite:
-        raise PetganError(f"{path}: already exists. Give another name with -o, or add --overwrite.")
+        raise PetganError(f"{path}: already exists. Give another `out`, or add `overwrite=True`.")
+
+
+def _leaving(
+    folder: Path, record: str, arriving: list[str], unlisted: Callable[[Path], Iterable[str]] | None
+) -> list[str]:
+    """The earlier result's files. One that was edited since stays, unless the new result has one of its name."""
+    if earlier := listed(folder / record):
+        ours = [record, *(n for n, total in earlier.items() if n.endswith(".dcm") or is_intact(folder / n, total))]
+        ours += earlier.keys() & arriving
+    elif unlisted:
+        ours = [p.relative_to(folder).as_posix() for pattern in unlisted(folder) for p in folder.glob(pattern)]
+    else:
+        texts = (folder / name for name in arriving if name.endswith((".json", ".html")))
+        ours = arriving[::-1] * any(text.is_file() and bool(_SIGNATURE.search(text.read_bytes())) for text in texts)
+    leaving = dict.fromkeys(name for name in ours if (folder / name).is_symlink() or (folder / name).is_file())
+    for name in arriving:
+        if name not in leaving and os.path.lexists(folder / name):
+            raise PetganError(
+                f"{folder / name}: is in the result's way, and no earlier petgan record there lists it. "
+                "Move it, or give another `out`."
+            )
+    return list(leaving)
+
+
+def _spare(folder: Path, leaving: list[str], inputs: Iterable[Path]) -> None:
+    protected = {path.resolve() for path in inputs} if leaving else set()
+    for path in (folder / name for name in leaving):
+        if path.resolve() in protected:
+            raise PetganError(f"{path}: is an input of this run, and would be replaced. Give another `out`.")
+
+
+def _hidden(name: str) -> str:
+    return f"{_STAGING}{zlib.crc32(os.fsencode(name)):08x}"
+
+
+def _inside(folder: Path) -> Path:
+    return folder / _hidden(".")
+
+
+def _beside(folder: Path) -> tuple[Path, Path]:
+    """The staging folder of a result whose folder is yet to be made, and the twin of one whose folder exists."""
+    staging = folder.resolve().parent / _hidden(folder.resolve().name)
+    return staging, staging.with_name(f"{staging.name}-twin")
+
+
+def _clear_beside(folder: Path) -> None:
+    staging, twin = _beside(folder)
+    remove(twin)
+    if staging.exists():
+        with suppress(PetganError), _staging(folder, staging):
+            pass
 
 
 @contextmanager
-def _staging(path: Path, home: Path) -> Iterator[tuple[Path, Path]]:
-    """Folders in `home`, and so on the same disk, for the new files and for those they replace."""
+def _staging(path: Path, staging: Path, wait_s: float = 0) -> Iterator[Path]:
+    """Lock `staging`, and give it an empty folder `new`. A plain `mkdir` keeps the permissions that colleagues need."""
+    from filelock import FileLock, Timeout
+
+    lock = staging.with_name(f"{staging.name}.lock")
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        root = Path(tempfile.mkdtemp(prefix=_prefix(path), dir=home))
+        with ExitStack() as stack:
+            staging.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lock, timeout=wait_s))
+            stack.callback(_tidy, staging, lock)
+            _tidy(staging)
+            (staging / "new").mkdir(parents=True)
+            yield staging
+    except Timeout:
+        raise PetganError(f"{path}: another run is writing here. Wait for it, or give another `out`.") from None
     except OSError as error:
-        raise PetganError(f"{path}: cannot write here ({error.strerror}). Give another place with -o.") from error
-    try:
-        for name in ("new", "old"):
-            (root / name).mkdir()
-        yield root / "new", root / "old"
-    except OSError as error:
-        if error.filename and root.name not in str(error.filename):
+        place = str(error.filename or "")
+        if place and _STAGING not in place and staging.parent.is_dir():
             raise
-        raise PetganError(
-            f"{path}: could not be written ({error.strerror or error}). Free some space, or give another place with -o."
-        ) from error
-    finally:
-        shutil.rmtree(root, ignore_errors=True)
-    clear_remains(path)
+        raise PetganError(f"{path}: cannot write here ({error.strerror or error}). {remedy(error)}") from error
 
 
-def _prefix(path: Path) -> str:
-    return f"{_STAGING}{zlib.crc32(bytes(path.resolve())):08x}-"
-
-
-def _merge(new: Path, folder: Path, old: Path, stale: list[Path], inputs: Iterable[Path]) -> None:
-    """Move the files of `new` into `folder`, undoing it on failure. JSON files, which vouch for the rest, go last."""
-    files = sorted((p for p in new.rglob("*") if p.is_file()), key=lambda p: (p.suffix == ".json", p))
-    arrivals = [(file, folder / file.relative_to(new)) for file in files]
-    replaced = list(dict.fromkeys([target for _, target in reversed(arrivals) if target.exists()] + stale))
-    protected = {p.resolve() for p in inputs}
-    for target in replaced:
-        if target.is_dir():
-            raise PetganError(f"{target}: is a folder, where the result has a file. Give another place with -o.")
-        if target.resolve() in protected:
-            raise PetganError(f"{target}: is an input of this run, and would be replaced. Give another place with -o.")
-    if not old.is_dir():  # another run finished first and cleared this one's staging folder
-        raise PetganError(f"{folder}: another run wrote here at the same time. Give each run its own output.")
-    lone = len(arrivals) == 1 and not stale  # one rename then does it all, and not even a kill can split that
-    moves = [(target, old / str(n)) for n, target in enumerate(replaced) if not lone] + arrivals
-    begun = 0
-    try:
-        for source, target in moves:
-            begun += 1
-            target.parent.mkdir(parents=True, exist_ok=True)
-            source.replace(target)
-    except BaseException:
-        for source, target in reversed(moves[:begun]):
-            with suppress(OSError):
-                if not lone and not source.exists():
-                    target.replace(source)
-        raise
+def _tidy(staging: Path, lock: Path | None = None) -> None:
+    undo(staging)
+    remove(staging)
+    if lock:
+        with suppress(OSError):  # Windows removes it on release
+            lock.unlink()

@@ -13,7 +13,7 @@ from typing import Any
 from petgan.core.errors import PetganError, explain
 from petgan.core.naming import RECORD
 from petgan.core.progress import Progress, part
-from petgan.io.atomic import check_folder, clear_remains, contents
+from petgan.io.atomic import check_folder, recover, contents
 from petgan.workflows.jobs import Job, Task, plan
 from petgan.workflows.reconstruct import Prepared, engine, prepare, solve
 from petgan.workflows.reconstruct_options import ReconstructOptions
@@ -78,7 +78,7 @@ def unfinished(job: Job, overwrite: bool, report: Report) -> Job:
     for task in job.tasks:
         earlier = None if overwrite else task.earlier_result()
         if earlier and task.has_images:
-            clear_remains(task.folder)
+            recover(task.folder)
             report(outcome_of(job, task, Status.KEPT, summary=earlier))
         elif not (overwrite or earlier) and contents(task.folder):
             message = f"{task.folder}: holds a result of other data or options. Give another -o, or add --overwrite."

@@ -99,7 +99,7 @@ class Result:
         """Write the folder whole or not at all. `stamp` is kept in the sidecar, for a rerun to recognise."""
         named = (self.source, *self.options.input_files)
         inputs = (file for path in named for file in (path.rglob("*") if path.is_dir() else [path]))
-        with output_folder(Path(folder), overwrite, stale=_STALE, inputs=inputs) as staging:
+        with output_folder(Path(folder), overwrite, record="image.json", inputs=inputs) as staging:
             with ThreadPoolExecutor(1) as pool:  # compression needs no interpreter lock
                 nifti = pool.submit(self._write_nifti, staging / "image.nii.gz")
                 write_dicom(staging / "dicom", self.images, self.infos, self.study, self._label())
