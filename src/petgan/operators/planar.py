@@ -23,7 +23,7 @@ from petgan.operators.support import Lattice
 
 
 @dataclass(frozen=True, eq=False)
-class _SparseRows:
+class SparseRows:
     """A CSR matrix. `embedding_bag` multiplies by it several times faster than torch's sparse product."""
 
     starts: Tensor
@@ -31,7 +31,7 @@ class _SparseRows:
     weights: Tensor
 
     @classmethod
-    def of(cls, lengths: NDArray[np.integer], columns: NDArray[np.integer], weights: Array, device: str) -> _SparseRows:
+    def of(cls, lengths: NDArray[np.integer], columns: NDArray[np.integer], weights: Array, device: str) -> SparseRows:
         starts = (np.cumsum(lengths) - lengths).astype(np.int32)
         return cls(*(torch.from_numpy(a).to(device) for a in (starts, columns.astype(np.int32, copy=False), weights)))
 
@@ -60,11 +60,11 @@ class Projector:
         hit = weights > 1e-5 * pixel_mm**2 / geometry.bin_mm
         entries, lengths = np.flatnonzero(hit), np.count_nonzero(hit, axis=1)
         rows, weights = rows.take(entries), weights.take(entries)
-        self._back = _SparseRows.of(lengths, rows, weights, device)
+        self._back = SparseRows.of(lengths, rows, weights, device)
         lines = len(angles_rad) * len(kept)
         order = np.argsort(rows.astype(np.min_scalar_type(lines)), kind="stable")  # a radix sort, on 16 bits
         pixels = np.repeat(np.arange(len(xy_mm), dtype=np.int32), lengths)
-        self._forward = _SparseRows.of(
+        self._forward = SparseRows.of(
             np.bincount(rows, minlength=lines), pixels.take(order), weights.take(order), device
         )
 
@@ -83,7 +83,7 @@ def _footprints(
     shift_mm = pose.shift_xy_mm[0] * np.cos(angles_rad) + pose.shift_xy_mm[1] * np.sin(angles_rad)
     s_mm = xy_mm.astype(np.float32) @ normals + shift_mm.astype(np.float32)
     half_mm = np.abs(normals).max(0) * np.float32(pixel_mm / 2)
-    low, high = (_bin_position(s_mm + side * half_mm, geometry) - bins.start for side in (-1, 1))
+    low, high = (bin_position(s_mm + side * half_mm, geometry) - bins.start for side in (-1, 1))
     first = np.floor(low)
     low -= first
     high -= first
@@ -99,7 +99,7 @@ def _footprints(
     return parts
 
 
-def _bin_position(s_mm: Array, geometry: SinogramGeometry) -> Array:
+def bin_position(s_mm: Array, geometry: SinogramGeometry) -> Array:
     """Radial position on the scale where bin `b` spans `b` to `b + 1`."""
     radius_mm = geometry.arc_radius_mm
     arc_mm = (
@@ -192,7 +192,7 @@ class Resolution:
         self._sharp, self._device = fwhm_mm <= 0, system.device
         self._radial = gaussian_matrix(geometry.edges_mm[system.bins.start : system.bins.stop + 1], sigma_mm).numpy()
         self._axial = gaussian_matrix(centres_mm(planes + 1, geometry.plane_mm), sigma_mm).to(system.device)
-        self._bands: dict[tuple[int, bool], _SparseRows] = {}
+        self._bands: dict[tuple[int, bool], SparseRows] = {}
 
     def forward(self, lines: Tensor) -> Tensor:
         return lines if self._sharp else self._along_bins(lines @ self._axial.T, adjoint=False)
@@ -208,5 +208,5 @@ class Resolution:
             band = np.nonzero(matrix)
             lengths, weights = np.tile(np.bincount(band[0], minlength=bins), views), np.tile(matrix[band], views)
             columns = (band[1] + bins * np.arange(views)[:, None]).ravel()
-            self._bands[views, adjoint] = _SparseRows.of(lengths, columns, weights, self._device)
+            self._bands[views, adjoint] = SparseRows.of(lengths, columns, weights, self._device)
         return (self._bands[views, adjoint] @ lines.flatten(0, 1)).view(lines.shape)

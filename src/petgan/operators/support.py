@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 from petgan.core.geometry import Array, Coordinates, Grid, SinogramGeometry
 from petgan.core.sinogram import Sinogram
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Values = TypeVar("Values", Array, "Tensor")
 SIDES = 16
 MARGIN_BINS = 4
 DIRECTIONS_RAD = np.arange(SIDES) * (2 * np.pi / SIDES)
@@ -143,12 +148,21 @@ def _slab_sums(sinogram: Sinogram) -> Array:
     return np.stack([*slabs, np.sum(slabs, 0)])
 
 
+def view_ripple(data: Values, axis: int = -2) -> Values:
+    """Noise with no signal: second differences along the views, scaled to the data's variance, in the data's shape.
+
+    It takes an array or a tensor. The first and last views repeat their neighbours'.
+    """
+    views = data.swapaxes(0, axis)
+    if len(views) < 3:
+        return data * 0
+    ripple = (views[:-2] + views[2:] - 2 * views[1:-1]) / math.sqrt(6)
+    return ripple[[0, *range(len(ripple)), -1]].swapaxes(0, axis)
+
+
 def _variance(data: Array) -> Array:
-    """From second differences along the views. The floor keeps rounding errors in noise-free data insignificant."""
-    if data.shape[-2] < 3:
-        return np.full_like(data, 1e-8)
-    squares = np.diff(data, 2, axis=-2) ** 2 / 6 + 1e-8
-    return np.concatenate([squares[..., :1, :], squares, squares[..., -1:, :]], -2)
+    """The floor keeps rounding errors in noise-free data insignificant."""
+    return view_ripple(data) ** 2 + 1e-8
 
 
 def _edges_mm(total: Array, geometry: SinogramGeometry) -> Coordinates:

@@ -12,6 +12,7 @@ from torch import Tensor
 from petgan.core.sinogram import Sinogram, Statistics
 from petgan.operators.blur import separable, smoothing_matrices
 from petgan.operators.planar import System
+from petgan.operators.support import view_ripple
 
 _WINDOW_COUNTS = 400  # weights made from fewer counts follow the noise, and bias the image low
 _TINY = 1e-12
@@ -44,7 +45,8 @@ def measure(sinogram: Sinogram, system: System) -> Measurement:
         for term in (sinogram.multiplier, sinogram.background)
     )
     live = torch.ones_like(data) if multiplier is None else (multiplier > 0).float()
-    ripple, rippled = _ripple(data, live)
+    rippled = live * (view_ripple(live, 0).abs() < 0.1)  # where all three views are live
+    ripple = view_ripple(data, 0).mul_(rippled)
     squares = ripple.square()
     window = _window(data, float(squares.sum() / rippled.sum().clamp_min(1)))
 
@@ -66,15 +68,6 @@ def measure(sinogram: Sinogram, system: System) -> Measurement:
     # Empty lines and noise-free data must not get unbounded weights.
     variance += 1e-4 * mean + (0.005 * float(variance.mean()) + 1e-6)
     return Measurement(data, mean, variance, live, shift, unit, _correlation(ripple / variance.sqrt()), sinogram)
-
-
-def _ripple(data: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-    """Second differences along the views, scaled to the noise's variance, and where all three bins were live."""
-    if len(data) < 3:
-        return torch.zeros_like(data), live
-    present = live[:-2] * live[1:-1] * live[2:]
-    ripple = (data[:-2] + data[2:]).sub_(data[1:-1], alpha=2).mul_(present).div_(math.sqrt(6))
-    return torch.cat([ripple[:1], ripple, ripple[-1:]]), torch.cat([present[:1], present, present[-1:]])
 
 
 def _window(data: Tensor, variance: float) -> list[Tensor]:
