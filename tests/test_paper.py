@@ -10,8 +10,8 @@ from petgan.cli.main import app
 from petgan.core.geometry import Grid, SinogramGeometry
 from petgan.io.tables import Row, read_table
 from petgan.paper import published, tables
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Method, Settings
+from petgan.recon.methods import Fbp, OsemPsf
+from petgan.recon.run import reconstruct
 from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.subjects import nema
@@ -48,7 +48,7 @@ def test_the_published_values_give_the_published_p():
         assert float(f"{p['OSEM', metric]:.1g}") == printed
 
 
-@pytest.mark.parametrize("method", [Method.FBP, Method.OSEM_PSF])
+@pytest.mark.parametrize("method", [Fbp(), OsemPsf(psf_fwhm_mm=8.0)])
 def test_tuning_finds_settings_that_reconstruct_honours(method):
     geometry, grid = SinogramGeometry(3, 42, 64, 6.0, 6.0), Grid(56, 6.0)
     subject = nema(geometry)
@@ -56,9 +56,9 @@ def test_tuning_finds_settings_that_reconstruct_honours(method):
         subject.scan(Protocol(geometry, 8.0, 2e5), np.random.default_rng(0)).sinogram,
         subject.on_grid(grid),
     )
-    best, values = tune(sinogram, grid, Settings(method, 8.0), truth)
+    best, values = tune(sinogram, grid, method, truth)
     assert reconstruct(sinogram, grid, best).values == pytest.approx(values, abs=1e-3)
-    for other in (replace(best, post_filter_mm=best.post_filter_mm + 6), Settings(method, 8.0, iterations=20)):
+    for other in (replace(best, post_filter_mm=best.post_filter_mm + 6), method.updated({"iterations": 20})):
         assert np.linalg.norm(reconstruct(sinogram, grid, other).values - truth) > np.linalg.norm(values - truth)
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +20,14 @@ from petgan.core.image import Image
 from petgan.core.progress import Progress
 from petgan.io.atomic import check_folder, output_folder
 from petgan.io.images.registry import read_image
-from petgan.io.report import figure_uri, pixels_uri, write_report
+from petgan.io.report import figure_uri, pixels_uri, write_json, write_report
 from petgan.io.tables import write_table
 from petgan.networks.weights import load_weights
 from petgan.paper import experiments, tables
 from petgan.paper.experiments import FULL, QUICK, TRUTH, Bench, Outcome
+from petgan.paper.options import PaperOptions
 from petgan.paper.tables import Table
+from petgan.recon.methods import Reconstructor
 from petgan.simulation.anatomy import Tissue
 
 FORMAT_VERSION = 1
@@ -46,36 +48,28 @@ class Section:
 
 
 def evaluate_paper(
-    output: Path | str,
-    *,
-    brainweb: Path | str | None = None,
-    weights: Path | str | None = None,
-    sha256: str | None = None,
-    device: str = "auto",
-    seed: int = 0,
-    quick: bool = False,
-    overwrite: bool = False,
-    progress: Progress | None = None,
+    output: Path | str, *, overwrite: bool = False, progress: Progress | None = None, **choices: Any
 ) -> dict[str, Section]:
     """Redo the paper's Tables 1 to 3 and Figures 5 and 8 on simulated scans, and write the report to `output`.
 
-    The brains come from the bundled atlas, or from the first label maps, by name, in the folder `brainweb`.
+    The other keywords are the fields of `PaperOptions`. Of `brainweb`, the first label maps by name are taken.
     """
-    output, design, device = Path(output), QUICK if quick else FULL, choose_device(device)
+    options, output = PaperOptions(**choices), Path(output)
+    design, device = QUICK if options.quick else FULL, choose_device(options.device)
     check_folder(output, overwrite)
-    files = _label_files(Path(brainweb))[: design.subjects] if brainweb else []
+    files = _label_files(options.brainweb)[: design.subjects] if options.brainweb else []
     if files:
         design = replace(design, brains=min(design.brains, len(files)), subjects=len(files))
-    model, maps = load_weights(weights, sha256, device), [_label_map(file) for file in files]
+    model, maps = load_weights(options.weights, options.sha256, device), [_label_map(file) for file in files]
     scans = design.brains + len(design.noise_levels) + 2 * len(design.turns_deg) + 1 + design.subjects
     done, report = itertools.count(1), progress or (lambda _: None)
-    bench = Bench(design, model, device, seed, maps, lambda: report(next(done) / scans))
+    bench = Bench(design, model, device, options.seed, maps, lambda: report(next(done) / scans))
+    outcomes, sections = {}, {}
     with output_folder(output, overwrite) as folder:
-        outcomes = {name: run(bench) for name, (run, _) in _EXPERIMENTS.items()}
-        sections = {
-            name: Section(_EXPERIMENTS[name][1](outcome.rows), tables.tuned_settings(outcome), _gallery(outcome))
-            for name, outcome in outcomes.items()
-        }
+        for name, (run, tabulate) in _EXPERIMENTS.items():
+            outcomes[name] = outcome = run(bench)
+            gallery = {scan: _pictures(slices) for scan, slices in outcome.pictures.items()}
+            sections[name] = Section(tabulate(outcome.rows), tables.tuned_settings(outcome), gallery)
         _write(folder, bench, [file.name for file in files], outcomes, sections)
     return sections
 
@@ -86,7 +80,7 @@ def _label_files(folder: Path) -> list[Path]:
     if len(files) < 2:
         raise PetganError(
             f"{folder}: holds {len(files)} NIfTI file(s), and paired tests need at least 2 brains. "
-            "Give --brainweb a folder of BrainWeb's discrete anatomical models, converted to NIfTI."
+            "Give `brainweb` a folder of BrainWeb's discrete anatomical models, converted to NIfTI."
         )
     return files
 
@@ -102,8 +96,8 @@ def _label_map(path: Path) -> Image:
     return replace(image, values=labels)
 
 
-def _gallery(outcome: Outcome) -> dict[str, dict[str, str]]:
-    return {scan: _pictures(slices) for scan, slices in outcome.pictures.items()}
+def _settings(methods: dict[str, Reconstructor]) -> dict[str, object]:
+    return {name: {"method": m.method} | {key: getattr(m, key) for key in m.declared()} for name, m in methods.items()}
 
 
 def _pictures(slices: dict[str, Array]) -> dict[str, str]:
@@ -131,9 +125,9 @@ def _write(
         "seed": bench.seed,
         "brainweb": brainweb,
         "design": bench.design,
-        "settings": {name: outcome.settings for name, outcome in outcomes.items()},
+        "settings": {name: {scan: _settings(m) for scan, m in o.settings.items()} for name, o in outcomes.items()},
     }
-    (folder / "paper.json").write_text(json.dumps(record, indent=2, default=asdict) + "\n", encoding="utf-8")
+    write_json(folder / "paper.json", record)
     regional = outcomes["table3"]
     assert regional.overlay is not None
     write_report(

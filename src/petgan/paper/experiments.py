@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from petgan.analysis.nema import measure as nema
+from petgan.analysis.nema.measure import analyse
 from petgan.analysis.nema.spheres import locate
 from petgan.analysis.points import crop
 from petgan.analysis.quality import METRICS, match, slice_quality
@@ -24,24 +24,24 @@ from petgan.core.sinogram import Sinogram
 from petgan.corrections.motion.turn import undo_poses
 from petgan.io.tables import WHOLE, Row
 from petgan.networks.weights import Model
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Method, Settings
+from petgan.recon.methods import Fbp, Gan, Osem, OsemPsf, Reconstructor
+from petgan.recon.run import reconstruct
 from petgan.recon.tuning import tune
-from petgan.simulation import subjects
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
 from petgan.simulation.settings import BrainSettings, Orientation
+from petgan.simulation.subjects import Subject, nema
 
 GAN, MODULE_1, TRUTH, TUNED, KNOWN_TURN = "Modular GAN", "Module 1", "Truth", " tuned", ", turn known"
 NEMA_RATIO = 8.0
 RANDOMS_FRACTION, SCATTER_FRACTION = 0.4, 0.3
 CLINICAL_FILTER_MM = 4.0
-_METHODS = {
-    "FBP": Settings(Method.FBP, post_filter_mm=CLINICAL_FILTER_MM),
-    "OSEM": Settings(Method.OSEM, iterations=4, subsets=14, post_filter_mm=CLINICAL_FILTER_MM),
-    "OSEM-PSF": Settings(Method.OSEM_PSF, iterations=4, subsets=14, post_filter_mm=CLINICAL_FILTER_MM),
-    MODULE_1: Settings(Method.GAN, modules=1),
-    GAN: Settings(Method.GAN),
+_METHODS: dict[str, Fbp | Osem | Gan] = {
+    "FBP": Fbp(post_filter_mm=CLINICAL_FILTER_MM),
+    "OSEM": Osem(iterations=4, subsets=14, post_filter_mm=CLINICAL_FILTER_MM),
+    "OSEM-PSF": OsemPsf(iterations=4, subsets=14, post_filter_mm=CLINICAL_FILTER_MM),
+    MODULE_1: Gan(modules=1),
+    GAN: Gan(),
 }
 _BRAINS = (
     BrainSettings(lesions=2, level_mm=0),
@@ -84,7 +84,7 @@ QUICK = Design(
 @dataclass
 class Outcome:
     rows: list[Row] = field(default_factory=list)
-    settings: dict[str, dict[str, Settings]] = field(default_factory=dict)  # by scan, then method
+    settings: dict[str, dict[str, Reconstructor]] = field(default_factory=dict)  # by scan, then method
     pictures: dict[str, dict[str, Array]] = field(default_factory=dict)  # the middle slice, likewise
     overlay: np.ndarray | None = None
 
@@ -101,7 +101,7 @@ class Bench:
     def rng(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, *stream])
 
-    def brain(self, number: int, geometry: SinogramGeometry, settings: BrainSettings) -> subjects.Subject:
+    def brain(self, number: int, geometry: SinogramGeometry, settings: BrainSettings) -> Subject:
         label_map = self.label_maps[number] if self.label_maps else None
         return brain(geometry, self.rng(0, number), settings, label_map).subject()
 
@@ -109,35 +109,29 @@ class Bench:
         return Protocol(geometry, self.design.psf_fwhm_mm, counts * geometry.planes, RANDOMS_FRACTION, SCATTER_FRACTION)
 
     def run(
-        self, outcome: Outcome, scan: str, sinogram: Sinogram, grid: Grid, truth: Array, methods: Sequence[str]
+        self, outcome: Outcome, scan: str, subject: Subject, sinogram: Sinogram, width_mm: float, methods: Sequence[str]
     ) -> dict[str, Image]:
         """The truth and every method's image. Classical methods come twice: clinical, and tuned on this scan."""
-        images, chosen = {TRUTH: _placed(truth, sinogram, grid)}, outcome.settings.setdefault(scan, {})
+        geometry, chosen = sinogram.geometry, outcome.settings.setdefault(scan, {})
+        grid = Grid(2 * math.ceil(width_mm / geometry.bin_mm / 2), geometry.bin_mm)
+        volumes = {TRUTH: subject.on_grid(grid)}
         psf_fwhm_mm, told = sinogram.info.resolution_fwhm_mm or 0.0, "" if sinogram.poses == STILL else KNOWN_TURN
         for name in methods:
-            chosen[name + told] = settings = replace(_METHODS[name], psf_fwhm_mm=psf_fwhm_mm, device=self.device)
-            data = sinogram
-            if told and settings.method == Method.GAN:  # as `--correct motion` does; OSEM models the turn exactly
-                data = undo_poses(replace(sinogram, poses=STILL), sinogram.poses, psf_fwhm_mm)
-            images[name + told] = _placed(reconstruct(data, grid, settings, self.model).values, sinogram, grid)
-            if settings.method != Method.GAN:
-                chosen[name + TUNED + told], values = tune(sinogram, grid, settings, truth)
-                images[name + TUNED + told] = _placed(values, sinogram, grid)
-        outcome.pictures.setdefault(scan, {}).update({name: _middle(image) for name, image in images.items()})
+            method, data = _METHODS[name].updated({"psf_fwhm_mm": psf_fwhm_mm}), sinogram
+            chosen[name + told] = method
+            if isinstance(method, Gan):
+                method = replace(method, network=self.model)
+                if told:  # as `--correct motion` does; OSEM models the rotation exactly
+                    data = undo_poses(replace(sinogram, poses=STILL), sinogram.poses, psf_fwhm_mm)
+            volumes[name + told] = reconstruct(data, grid, method, self.device).values
+            if not isinstance(method, Gan):
+                tuned = name + TUNED + told
+                chosen[tuned], volumes[tuned] = tune(sinogram, grid, method, volumes[TRUTH], self.device)
+        images = {name: to_patient(v, grid.pixel_mm, geometry.plane_mm, sinogram.info) for name, v in volumes.items()}
+        middles = {name: image.values[geometry.planes // 2].copy() for name, image in images.items()}
+        outcome.pictures.setdefault(scan, {}).update(middles)
         self.scan_done()
         return images
-
-
-def _placed(values: Array, sinogram: Sinogram, grid: Grid) -> Image:
-    return to_patient(values, grid.pixel_mm, sinogram.geometry.plane_mm, sinogram.info)
-
-
-def _middle(image: Image) -> Array:
-    return image.values[len(image.values) // 2].copy()
-
-
-def _grid(geometry: SinogramGeometry, width_mm: float) -> Grid:
-    return Grid(2 * math.ceil(width_mm / geometry.bin_mm / 2), geometry.bin_mm)
 
 
 def _slice_rows(subject: str, region: str, images: dict[str, Image]) -> list[Row]:
@@ -154,11 +148,11 @@ def _slice_rows(subject: str, region: str, images: dict[str, Image]) -> list[Row
 def brains(bench: Bench) -> Outcome:
     """Table 1: slices of brains with lesions, with Poisson noise and no blur or attenuation."""
     outcome, geometry = Outcome(), bench.design.slab
-    grid, protocol = _grid(geometry, 256), Protocol(geometry, trues=bench.design.slab_counts * geometry.planes)
+    protocol = Protocol(geometry, trues=bench.design.slab_counts * geometry.planes)
     for number, settings in enumerate(_BRAINS[: bench.design.brains]):
         subject, name = bench.brain(number, geometry, settings), f"b{number + 1}"
         sinogram = subject.scan(protocol, bench.rng(1, number), attenuating=False).sinogram
-        images = bench.run(outcome, name, sinogram, grid, subject.on_grid(grid), ("FBP", "OSEM", MODULE_1, GAN))
+        images = bench.run(outcome, name, subject, sinogram, 256, ("FBP", "OSEM", MODULE_1, GAN))
         outcome.rows += _slice_rows(name, WHOLE, images)
     return outcome
 
@@ -166,8 +160,7 @@ def brains(bench: Bench) -> Outcome:
 def artefacts(bench: Bench) -> Outcome:
     """Figure 5: the first brain at other count levels, and with the head turned for half of the scan."""
     outcome, design = Outcome(), bench.design
-    grid, subject = _grid(design.slab, 256), bench.brain(0, design.slab, _BRAINS[0])
-    truth = subject.on_grid(grid)
+    subject = bench.brain(0, design.slab, _BRAINS[0])
     cases: dict[str, tuple[float | None, tuple[Pose, ...]]]
     cases = {f"{n:,.0f} trues a slice" if n else "no noise": (n, STILL) for n in design.noise_levels}
     for turn in design.turns_deg:
@@ -175,9 +168,9 @@ def artefacts(bench: Bench) -> Outcome:
     for number, (name, (counts, poses)) in enumerate(cases.items()):
         protocol = Protocol(design.slab, trues=counts and counts * design.slab.planes, poses=poses)
         sinogram = subject.scan(protocol, bench.rng(2, number), attenuating=False).sinogram
-        images = bench.run(outcome, name, sinogram, grid, truth, ("FBP", "OSEM", MODULE_1, GAN))
+        images = bench.run(outcome, name, subject, sinogram, 256, ("FBP", "OSEM", MODULE_1, GAN))
         if poses != STILL:
-            images |= bench.run(outcome, name, replace(sinogram, poses=poses), grid, truth, ("OSEM", GAN))
+            images |= bench.run(outcome, name, subject, replace(sinogram, poses=poses), 256, ("OSEM", GAN))
         outcome.rows += _slice_rows("b1", name, images)
     return outcome
 
@@ -186,12 +179,12 @@ def phantom(bench: Bench) -> Outcome:
     """Table 2: the NEMA body phantom with four hot and two cold spheres. All methods share the regions."""
     outcome, scanner = Outcome(), bench.design.scanner
     geometry = replace(scanner, planes=2 * math.ceil(28 / scanner.plane_mm) + 1)
-    grid, subject = _grid(geometry, 328), subjects.nema(geometry, (NEMA_RATIO,) * 4 + (0, 0))
+    subject = nema(geometry, (NEMA_RATIO,) * 4 + (0, 0))
     sinogram = subject.scan(bench.clinical(geometry, bench.design.phantom_counts), bench.rng(3)).sinogram
-    images = bench.run(outcome, "NEMA", sinogram, grid, subject.on_grid(grid), ("OSEM", "OSEM-PSF", GAN))
+    images = bench.run(outcome, "NEMA", subject, sinogram, 328, ("OSEM", "OSEM-PSF", GAN))
     placement = locate(images.pop(TRUTH))
     for method, image in images.items():
-        for sphere in nema.analyse(image, NEMA_RATIO, placement, edition=2012).spheres:
+        for sphere in analyse(image, NEMA_RATIO, placement, edition=2012).spheres:
             figures = {"contrast_percent": sphere.contrast_percent, "variability_percent": sphere.variability_percent}
             figures |= {"cnr": sphere.cnr} if sphere.hot else {}
             outcome.rows += [Row("NEMA", method, f"{sphere.diameter_mm:g} mm", *item) for item in figures.items()]
@@ -201,18 +194,18 @@ def phantom(bench: Bench) -> Outcome:
 def heads(bench: Bench) -> Outcome:
     """Table 3 and Figure 8: regions of whole heads, registered to the atlas as `stats roi` does it."""
     outcome, geometry, labels = Outcome(), bench.design.scanner, atlas_labels()
-    grid, protocol = _grid(geometry, 240), bench.clinical(geometry, bench.design.head_counts)
+    protocol = bench.clinical(geometry, bench.design.head_counts)
     for number in range(bench.design.subjects):
         subject, name = bench.brain(number, geometry, BrainSettings()), f"P{number + 1}"
         sinogram = subject.scan(protocol, bench.rng(4, number)).sinogram
-        images = bench.run(outcome, name, sinogram, grid, subject.on_grid(grid), ("FBP", "OSEM", "OSEM-PSF", GAN))
+        images = bench.run(outcome, name, subject, sinogram, 240, ("FBP", "OSEM", "OSEM-PSF", GAN))
         truth = images.pop(TRUTH)
         try:
             registration = register(mean_head([find_head(image) for image in images.values()]), atlas_template())
         except RegistrationError as error:
             raise PetganError(
                 f"Subject {name} could not be registered to the atlas: {error}. "
-                "Check that --brainweb holds whole brains, and that --weights reconstruct one."
+                "Check that `brainweb` holds whole brains, and that `weights` reconstruct one."
             ) from error
         placed = regions.place(labels, truth, registration)
         true = regions.measure(truth, placed, None, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from petgan.io.report import number
 from petgan.io.tables import WHOLE, Row
 from petgan.paper import published
 from petgan.paper.experiments import GAN, TUNED, Outcome
-from petgan.recon.settings import Method, Settings
+from petgan.recon.methods import Fbp, Osem, Reconstructor
 
 # For each metric that the paper tests: its heading, its format, and where a method lies if the GAN is the better.
 _TESTED = {
@@ -53,8 +53,15 @@ def one_tailed(rows: Sequence[Row]) -> list[Comparison]:
     ]
 
 
-def _methods(rows: Iterable[Row]) -> list[str]:
-    return list(dict.fromkeys(row.method for row in rows))
+def _table(title: str, header: Sequence[str], rows: Iterable[Row], cells: Callable[[str], list[Cell]]) -> Table:
+    """A line of `cells` for each method."""
+    return Table(title, list(header), {method: cells(method) for method in dict.fromkeys(row.method for row in rows)})
+
+
+def _means(title: str, rows: Sequence[Row], metric: str, spec: str) -> Table:
+    """Over the subjects, with a column for each region."""
+    regions = list(dict.fromkeys(row.region for row in rows if row.metric == metric))
+    return _table(title, regions, rows, lambda m: [_cell(_values(rows, m, metric, r), spec) for r in regions])
 
 
 def _values(rows: Iterable[Row], method: str, metric: str, region: str | None = None) -> list[float]:
@@ -72,58 +79,41 @@ def _p(tests: Iterable[Comparison], method: str, metric: str, region: str, paper
 
 
 def table_1(rows: Sequence[Row]) -> list[Table]:
-    tests, lines = one_tailed(rows), {}
-    for method in _methods(rows):
+    def cells(method: str) -> list[Cell]:
         theirs, their_p = published.TABLE_1.get(method, {}), published.TABLE_1_P.get(method, {})
-        lines[method] = [_cell(_values(rows, method, m), _TESTED[m][1], theirs.get(m, ())) for m in _SLICE_METRICS]
-        lines[method] += [_p(tests, method, m, WHOLE, their_p.get(m)) for m in _SLICE_METRICS]
-    names = [_TESTED[metric][0] for metric in _SLICE_METRICS]
-    return [Table("Means over the brains", [*names, *(f"p, {name.split(',')[0]}" for name in names)], lines)]
+        means = [_cell(_values(rows, method, m), _TESTED[m][1], theirs.get(m, ())) for m in _SLICE_METRICS]
+        return means + [_p(tests, method, m, WHOLE, their_p.get(m)) for m in _SLICE_METRICS]
+
+    tests, names = one_tailed(rows), [_TESTED[metric][0] for metric in _SLICE_METRICS]
+    return [_table("Means over the brains", [*names, *(f"p, {name.split(',')[0]}" for name in names)], rows, cells)]
 
 
 def figure_5(rows: Sequence[Row]) -> list[Table]:
-    cases = list(dict.fromkeys(row.region for row in rows))
-    return [
-        Table(
-            title, cases, {m: [_cell(_values(rows, m, metric, case), spec) for case in cases] for m in _methods(rows)}
-        )
-        for metric in _SLICE_METRICS
-        for title, spec, _ in [_TESTED[metric]]
-    ]
+    return [_means(_TESTED[metric][0], rows, metric, _TESTED[metric][1]) for metric in _SLICE_METRICS]
 
 
 def table_2(rows: Sequence[Row]) -> list[Table]:
     tests, tables = one_tailed(pair_by_region(rows)), []
     for metric in ("contrast_percent", "cnr"):
-        title, spec, _ = _TESTED[metric]
-        spheres, lines = list(dict.fromkeys(row.region for row in rows if row.metric == metric)), {}
-        for method in _methods(rows):
-            ours, theirs = _values(rows, method, metric), published.TABLE_2.get(method, {}).get(metric, ())
-            lines[method] = [_cell([value], spec, theirs[n : n + 1]) for n, value in enumerate(ours)]
-            lines[method].append(_p(tests, method, metric, WHOLE, published.TABLE_2_P.get(method, {}).get(metric)))
-        tables.append(Table(title, [*spheres, "p"], lines))
-    noise = {m: [_cell([v], ".1f") for v in _values(rows, m, "variability_percent")] for m in _methods(rows)}
-    return [*tables, Table("Background variability, %", tables[0].header[:-1], noise)]
+        tables.append(table := _means(_TESTED[metric][0], rows, metric, _TESTED[metric][1]))
+        table.header.append("p")
+        for method, cells in table.lines.items():
+            for n, theirs in enumerate(published.TABLE_2.get(method, {}).get(metric, ())):
+                cells[n] = Cell(cells[n].ours, str(theirs))
+            cells.append(_p(tests, method, metric, WHOLE, published.TABLE_2_P.get(method, {}).get(metric)))
+    return [*tables, _means("Background variability, %", rows, "variability_percent", ".1f")]
 
 
 def table_3(rows: Sequence[Row]) -> list[Table]:
-    tests, methods = one_tailed(rows), _methods(rows)
-    p_values = {
-        method: [_p(tests, method, "cnr", r, published.TABLE_3_P.get(method, {}).get(r)) for r in REGIONS]
-        for method in methods
-        if method != GAN
-    }
-    cnr = {method: [_cell(_values(rows, method, "cnr", r), ".1f") for r in REGIONS] for method in methods}
-    accuracy = {
-        method: [_cell(_values(rows, method, "bias_percent", r), "+.1f") for r in REGIONS]
-        + [_cell(_values(rows, method, "rrmse"), ".3f")]
-        for method in methods
-    }
-    return [
-        Table("p, CNR", list(REGIONS), p_values),
-        Table("Mean CNR", list(REGIONS), cnr),
-        Table("Bias of the regional mean against the truth, %", [*REGIONS, "RMS error / truth's RMS"], accuracy),
-    ]
+    def cells(method: str) -> list[Cell]:
+        return [_p(tests, method, "cnr", r, published.TABLE_3_P.get(method, {}).get(r)) for r in REGIONS]
+
+    tests, others = one_tailed(rows), [row for row in rows if row.method != GAN]
+    accuracy = _means("Bias of the regional mean against the truth, %", rows, "bias_percent", "+.1f")
+    accuracy.header.append("RMS error / truth's RMS")
+    for method, line in accuracy.lines.items():
+        line.append(_cell(_values(rows, method, "rrmse"), ".3f"))
+    return [_table("p, CNR", REGIONS, others, cells), _means("Mean CNR", rows, "cnr", ".1f"), accuracy]
 
 
 def tuned_settings(outcome: Outcome) -> Table:
@@ -133,6 +123,7 @@ def tuned_settings(outcome: Outcome) -> Table:
     return Table("Tuned settings", list(outcome.settings), lines)
 
 
-def _brief(settings: Settings) -> str:
-    first = settings.filter if settings.method == Method.FBP else f"{settings.subsets} \u00d7 {settings.iterations}"
-    return f"{first}, {settings.post_filter_mm:g} mm"
+def _brief(method: Reconstructor) -> str:
+    assert isinstance(method, Fbp | Osem)
+    first = method.filter if isinstance(method, Fbp) else f"{method.subsets} \u00d7 {method.iterations}"
+    return f"{first}, {method.post_filter_mm:g} mm"
