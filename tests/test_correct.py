@@ -84,7 +84,34 @@ def test_the_outline_reaches_a_faint_face_far_from_the_brain():
     body = stack(FLAT, ((0, 0), (75, 100)))
     lines = (0.14 * body + stack(FLAT, ((0, 50), (50, 35)))) * np.exp(-0.0096 * body)
     result = correct([Sinogram(noisy(lines, 2e6), FLAT)], replace(ATTENUATION, skull=False), 0, "a")
-    assert misfit(result.attenuation.paths(FLAT), 0.0096 * body) < 0.04
+    assert misfit(np.log(result.frames[0].multiplier), 0.0096 * body) < 0.04
+
+
+@pytest.mark.parametrize("cortex", [0.4, 1.0, 3.0])
+def test_a_head_with_no_uptake_in_its_scalp_needs_its_rim(tmp_path, cortex):
+    """The brain's outline would pass for the skin, and the image would be a third too low."""
+    lines = shells((12, -18), (17, cortex), (27, 1.0)) * head_lines()[1]
+    command = ("reconstruct", written(tmp_path, noisy(lines, 2e6)), "-o", tmp_path / "out", "--method", "fbp")
+    assert "cold_rim_mm=17" in refusal(*command, "--correct", "attenuation").replace("--cold-rim ", "cold_rim_mm=")
+    options = replace(ATTENUATION, cold_rim_mm=17)
+    (frame,) = correct([Sinogram(noisy(lines, 2e6), FLAT)], options, 0, "a").frames
+    assert frame.corrected.sum() == pytest.approx((lines / head_lines()[1]).sum(), rel=0.04)
+
+
+@pytest.mark.parametrize(("radius", "wall_mm"), [(72, 16), (95, 6), (125, 12)])
+def test_a_cylinder_behind_a_cold_wall_needs_its_rim(radius, wall_mm):
+    lines, outer = (stack(FLAT, ((5, -8), (mm, mm))) for mm in (radius, radius + wall_mm))
+    frames = [Sinogram(noisy(lines * np.exp(-0.0096 * outer), 2e6), FLAT)]
+    with pytest.raises(PetganError, match="cannot tell what lies round it"):
+        correct(frames, ATTENUATION, 0, "a")
+    (frame,) = correct(frames, replace(ATTENUATION, skull=False, cold_rim_mm=wall_mm), 0, "a").frames
+    assert frame.corrected.sum() == pytest.approx(lines.sum(), rel=0.03)
+
+
+def test_a_warm_scalp_shows_the_skull_by_its_dip():
+    lines = shells((12, -18), (0, 0.9), (7, 0.5), (15, 1.0)) * head_lines()[1]
+    result = correct([Sinogram(noisy(lines, 2e6), FLAT)], ATTENUATION, 0, "a")
+    assert result.attenuation.mu_per_mm.max() == pytest.approx(0.0143, rel=0.02)
 
 
 def test_attenuation_is_refused_where_it_would_mislead(tmp_path):
@@ -235,5 +262,5 @@ def test_turns_as_users_type_them(text):
 
 @pytest.mark.parametrize("text", ["10", "10,30", "ten,0.3", "nan,0.3", "10,0.3,4", ""])
 def test_unclear_turns_are_refused(text):
-    with pytest.raises(PetganError, match="--turn"):
+    with pytest.raises(PetganError, match="`turns`"):
         parse_turn(text)

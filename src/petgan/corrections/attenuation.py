@@ -3,157 +3,149 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from petgan.core.data import AttenuationMap
+from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Coordinates, Grid, SinogramGeometry
-from petgan.core.sinogram import Correction, Sinogram
+from petgan.core.sinogram import Sinogram
 from petgan.core.tissues import BONE_PER_MM, WATER_PER_MM
 from petgan.corrections.outline import Outline, find_outline
-from petgan.corrections.timing import fill_gaps
+from petgan.corrections.settings import SCALP_AND_SKULL_MM, CorrectionOptions
 from petgan.operators.blur import blur
-from petgan.operators.planar import project
-from petgan.operators.support import SIDES, Support
+from petgan.operators.support import DIRECTIONS_RAD, Support
 from petgan.recon.linear import LinearImager
 
 SKULL_DEPTH_MM = (7.0, 13.0)  # under the skin
 HEAD_LIMITS_MM = (215.0, 275.0)  # the most that a head measures across and along, nose and ears included
 _SMALLEST_MM = 50.0
-_REMEDY = "Give a measured map with --mu-map, or its factors with --acf."
-
-
-@dataclass(frozen=True, eq=False)
-class AttenuationMap:
-    mu_per_mm: Array  # centred (planes, y, x) on scanner axes
-    pixel_mm: float
-    note: str = ""
-
-    def paths(self, geometry: SinogramGeometry) -> Array:
-        """The logarithm of each line's correction factor."""
-        return project(self.mu_per_mm, self.pixel_mm, geometry)
-
-
-def with_attenuation(sinogram: Sinogram, factors: Array, note: str) -> Sinogram:
-    """The sinogram with attenuation factors among its pending corrections."""
-    info = sinogram.info
-    info = replace(info, corrections=info.corrections | {Correction.ATTENUATION}, notes=(*info.notes, note))
-    multiplier = factors if sinogram.multiplier is None else factors * sinogram.multiplier
-    return replace(sinogram, info=info, multiplier=multiplier)
+_RIM_MM = 12.0  # and the blur under which noise no longer hides what the object is
+# Depths under the outline, in mm.
+_SCALP, _BONE, _BRAIN, _UNDER_WALL = (4, 8), ((7, 11), (10, 14), (13, 17)), (18, 34), (6, 12)
+_COLD_BONE = 0.3  # of the brain's uptake: so cold a layer is not brain
+_BONE_DIP = (0.95, 0.85)  # of the scalp's and of the brain's uptake: the dip that a warmer skull leaves
+_FLAT_RIM = 0.95  # of the inside. A cold wall of 5 mm leaves 0.94, and costs a tenth of the activity
+_UNIFORM, _NEARLY_UNIFORM = 0.2, 0.35  # how far the inside may stray from its median
+_LOOKS_CORRECTED = (0.15, 0.3)  # uniform to the first before correction, and not to the second after it
+_SWING, _SWING_GROWTH = 0.05, 4  # correcting twice makes the views' totals swing by both of these
+_EMPTY, _MOST_EMPTY = 0.15, 0.35  # below that share of the mean, a pixel is empty; so many of them may be
+_REMEDY = "Give a measured map with `mu_map`, or its factors with `acf`."
 
 
 def estimate_attenuation(
-    sinogram: Sinogram, psf_fwhm_mm: float, skull: bool | None = None
-) -> tuple[AttenuationMap, Array]:
-    """The map and its correction factors. With `skull` None, the data decide whether there is one."""
+    sinogram: Sinogram, psf_fwhm_mm: float, options: CorrectionOptions, device: str = "cpu"
+) -> tuple[AttenuationMap, str]:
+    """The map, and a note on what it holds. The data decide whatever the options leave open, or are refused."""
     geometry, emission = sinogram.geometry, fill_gaps(sinogram)
     outline = find_outline(emission, geometry, psf_fwhm_mm)
     size_mm = _size_mm(outline, geometry)
-    grid, mu = _water(outline, geometry)
-    survey = _Survey(emission, outline, geometry)
-    head_sized = all(size <= limit for size, limit in zip(size_mm, HEAD_LIMITS_MM, strict=True))
-    survey.check(size_mm, head_sized)
-    found = head_sized and survey.has_cold_layer()
-    if found if skull is None else skull:
-        outer, inner = (outline.eroded(depth).filled(grid) for depth in SKULL_DEPTH_MM)
-        mu += (outer - inner) * np.float32(BONE_PER_MM - WATER_PER_MM)
-        model = "soft tissue, with a skull {:g} to {:g} mm under the skin".format(*SKULL_DEPTH_MM)
-    elif skull is None:
-        model = (
-            "water alone, since the data show no scalp and skull. In a head whose scalp has no uptake, that "
-            "outline is too small and the values are too low"
+    size = "{:.0f} x {:.0f} mm".format(*size_mm)
+    survey, skull, rim_mm = _Survey(emission, outline, geometry, device), options.skull, options.cold_rim_mm
+    head_sized = all(mm <= limit for mm, limit in zip(size_mm, HEAD_LIMITS_MM, strict=True))
+    survey.check()
+    if not head_sized and not survey.is_uniform(survey.after, _NEARLY_UNIFORM):
+        raise PetganError(
+            f"the object is too large for a head ({size}) and is not a uniform phantom, so it may hold lung or bone "
+            f"that the emission data cannot place. {_REMEDY}"
         )
-    else:
-        model = "water alone"
-    note = f"Attenuation was estimated from the emission outline ({size_mm[0]:.0f} x {size_mm[1]:.0f} mm): {model}."
-    attenuation = AttenuationMap(mu, grid.pixel_mm, note)
-    return attenuation, np.exp(attenuation.paths(geometry))
+    if skull is None:
+        skull = head_sized and (survey.shows_skull() or (rim_mm or 0) >= SKULL_DEPTH_MM[1])
+        if not (skull or rim_mm is not None or survey.fills_its_surface()):
+            raise PetganError(
+                f"the activity ({size}) shows no scalp and skull, and is not uniform up to its edge, so the data "
+                f"cannot tell what lies round it. For a head whose scalp has no uptake, add "
+                f"`cold_rim_mm={SCALP_AND_SKULL_MM}`. For a phantom, add `skull=False`, and its wall with "
+                "`cold_rim_mm`. Or give a measured map with `mu_map`."
+            )
+    tissue = "soft tissue, with a skull {:g} to {:g} mm under the skin".format(*SKULL_DEPTH_MM)
+    rim = f" and {rim_mm:g} mm round it" if rim_mm else ""
+    note = f"Attenuation was estimated from the emission outline ({size}){rim}: {tissue if skull else 'water alone'}."
+    return _filled(outline.grown(rim_mm or 0), geometry, skull), note
 
 
-def water_paths(sinogram: Sinogram) -> Array:
-    """The line integrals of water that fills the emission outline, whatever the object is."""
+def water_inside(sinogram: Sinogram) -> AttenuationMap:
+    """Water that fills the emission outline, whatever the object is."""
     geometry, known_mm = sinogram.geometry, sinogram.info.resolution_fwhm_mm
     outline = find_outline(fill_gaps(sinogram), geometry, 2 * geometry.bin_mm if known_mm is None else known_mm)
     _size_mm(outline, geometry)
-    grid, mu = _water(outline, geometry)
-    return AttenuationMap(mu, grid.pixel_mm).paths(geometry)
+    return _filled(outline, geometry, skull=False)
 
 
-def _water(outline: Outline, geometry: SinogramGeometry) -> tuple[Grid, Array]:
+def _filled(outline: Outline, geometry: SinogramGeometry, skull: bool) -> AttenuationMap:
     pixel_mm = min(geometry.bin_mm, 2.5)
     grid = Grid(2 * math.ceil(outline.reach_mm.max() / pixel_mm + 1), pixel_mm)
-    return grid, outline.filled(grid) * np.float32(WATER_PER_MM)
+    mu = outline.filled(grid) * np.float32(WATER_PER_MM)
+    if skull:
+        outer, inner = (outline.grown(-depth).filled(grid) for depth in SKULL_DEPTH_MM)
+        mu += (outer - inner) * np.float32(BONE_PER_MM - WATER_PER_MM)
+    return AttenuationMap(mu, pixel_mm)
 
 
-def _size_mm(outline: Outline, geometry: SinogramGeometry) -> tuple[float, float]:
+def _size_mm(outline: Outline, geometry: SinogramGeometry) -> list[float]:
     """The object's usual breadth and length. A few wider planes, such as shoulders, do not count."""
     widths = outline.widths_mm[np.isfinite(outline.reach_mm[:, 0])]
     if not len(widths) or widths.min(1).max() < _SMALLEST_MM:
         raise PetganError(f"no outline of a head or phantom shows in the emission data. {_REMEDY}")
     if np.median(outline.reach_mm.max(1)) > geometry.field_radius_mm - 2 * geometry.bin_mm:
         raise PetganError(f"the activity runs to the edge of the field, so its outline is unknown. {_REMEDY}")
-    breadth, length = np.percentile([widths.min(1), widths.max(1)], 75, axis=1).tolist()
-    return breadth, length
+    return np.percentile([widths.min(1), widths.max(1)], 75, axis=1).tolist()
 
 
 class _Survey:
     """Coarse images of the object's widest planes, before and after correction for water, to see what it is."""
 
-    def __init__(self, emission: Array, outline: Outline, geometry: SinogramGeometry) -> None:
+    def __init__(self, emission: Array, outline: Outline, geometry: SinogramGeometry, device: str) -> None:
         breadth = outline.widths_mm.min(1)
         wide = np.flatnonzero(breadth > 0.85 * np.percentile(breadth[np.isfinite(breadth)], 75))
         slabs = np.array_split(wide, min(6, math.ceil(len(wide) * geometry.plane_mm / 16), len(wide)))
         data, reach = (np.stack([a[planes].mean(0) for planes in slabs]) for a in (emission, outline.reach_mm))
-        sides = np.interp(np.arange(SIDES) * 2 * np.pi / SIDES, outline.angles_rad, reach.max(0), period=2 * np.pi)
+        sides = np.interp(DIRECTIONS_RAD, outline.angles_rad, reach.max(0), period=2 * np.pi)
         imager = LinearImager(geometry, Support(tuple(sides.tolist())), max(3.0, geometry.bin_mm))
         shape = replace(outline, reach_mm=reach)
-        self.depth_mm = shape.depth_mm(imager.grid)
+        self.depth_mm, self.voxel_mm = shape.depth_mm(imager.grid), (math.inf, *[imager.grid.pixel_mm] * 2)
         paths = imager.project(shape.filled(imager.grid) * np.float32(WATER_PER_MM))
         self.before, self.after = (imager.image(a) for a in (data, data * np.exp(paths)))
         self.swings = [_swing(a * (paths > 0), geometry) for a in (data, data * np.exp(paths))]
-        self.pixel_mm = imager.grid.pixel_mm
 
-    def check(self, size_mm: tuple[float, float], head_sized: bool) -> None:
-        interior = self._smooth(self.after)[self.depth_mm > 8]
+    def check(self) -> None:
+        interior = blur(self.after, _RIM_MM, self.voxel_mm)[self.depth_mm > _SCALP[1]]
         # Correcting for water that is not there fills the gaps between sources, so the rim is judged without it.
-        rim = self._smooth(self.before)[(self.depth_mm > 0) & (self.depth_mm < 12)]
+        rim = blur(self.before, _RIM_MM, self.voxel_mm)[(self.depth_mm > 0) & (self.depth_mm < _RIM_MM)]
         if _mostly_empty(interior) or _mostly_empty(rim):
             raise PetganError(f"the activity does not fill its outline, as in a head or a uniform phantom. {_REMEDY}")
-        before, after = self.swings
-        if after > max(0.05, 4 * before) or (self._uniform(self.before, 0.15) and not self._uniform(self.after, 0.3)):
+        was_uniform, stays_uniform = map(self.is_uniform, (self.before, self.after), _LOOKS_CORRECTED)
+        if self.swings[1] > max(_SWING, _SWING_GROWTH * self.swings[0]) or (was_uniform and not stays_uniform):
             raise PetganError(
                 "the data look corrected for attenuation already, though the header does not say so. "
-                "Leave out --correct attenuation."
-            )
-        if not head_sized and not self._uniform(self.after, 0.35):
-            raise PetganError(
-                f"the object is too large for a head ({size_mm[0]:.0f} x {size_mm[1]:.0f} mm) and is not a uniform "
-                f"phantom, so it may hold lung or bone that the emission data cannot place. {_REMEDY}"
+                "Leave out `attenuation`."
             )
 
-    def has_cold_layer(self) -> bool:
-        """Bone takes up little tracer, so in a head the activity dips under the skin."""
-        layers = [self._mean_between(depth, depth + 4) for depth in (4, 6, 8, 10)]
-        return min(layers) < 0.7 * self._mean_between(18, 34)
+    def shows_skull(self) -> bool:
+        """Bone takes up little tracer. Under a bare brain's surface, by contrast, the activity only rises."""
+        scalp, bone, brain = self._layer(_SCALP), min(map(self._layer, _BONE)), self._layer(_BRAIN)
+        return bone < _COLD_BONE * brain or bone < min(_BONE_DIP[0] * scalp, _BONE_DIP[1] * brain)
 
-    def _mean_between(self, near_mm: float, far_mm: float) -> float:
-        layer = self.after[(near_mm < self.depth_mm) & (self.depth_mm < far_mm)]
-        return float(layer.sum() / max(layer.size, 1))
+    def fills_its_surface(self) -> bool:
+        """Cold matter round a uniform object absorbs most on the lines that graze it, and so darkens its rim."""
+        return self.is_uniform(self.after, _UNIFORM) and self._layer(_UNDER_WALL) > _FLAT_RIM * self._layer(_BRAIN)
 
-    def _smooth(self, images: Array) -> Array:
-        return blur(images, 12, (math.inf, self.pixel_mm, self.pixel_mm))
-
-    def _uniform(self, images: Array, tolerance: float) -> bool:
-        interior = self._smooth(images).mean(0)[self.depth_mm.min(0) > 12]
+    def is_uniform(self, images: Array, tolerance: float) -> bool:
+        interior = blur(images, _RIM_MM, self.voxel_mm).mean(0)[self.depth_mm.min(0) > _RIM_MM]
         if not interior.size:
             return False
         low, middle, high = np.percentile(interior, (1, 50, 99))
         return bool(max(middle - low, high - middle) < tolerance * middle)
 
+    def _layer(self, depths_mm: tuple[int, int]) -> float:
+        layer = self.after[(depths_mm[0] < self.depth_mm) & (self.depth_mm < depths_mm[1])]
+        return float(layer.sum() / max(layer.size, 1))
+
 
 def _mostly_empty(values: Array) -> bool:
-    return bool(not values.size or values.mean() <= 0 or np.mean(values < 0.15 * values.mean()) > 0.35)
+    return bool(not values.size or values.mean() <= 0 or np.mean(values < _EMPTY * values.mean()) > _MOST_EMPTY)
 
 
 def _swing(data: Array, geometry: SinogramGeometry) -> float:

@@ -1,4 +1,4 @@
-"""What `--correct` is asked to do. Importing this imports nothing heavy."""
+"""The corrections that need no anatomical image, as they are asked for. Importing this imports nothing heavy."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import math
 import re
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 
 from petgan.core.errors import PetganError
+from petgan.core.options import Options, option
 
 MOTION_FRAME_S = 20.0  # list mode is cut into frames this long when motion is corrected and no frames are given
+SCALP_AND_SKULL_MM = 17  # from an adult's brain to the skin
+_option = partial(option, panel="Artefacts")
 
 
 class Artefact(StrEnum):
@@ -19,7 +23,7 @@ class Artefact(StrEnum):
 
 @dataclass(frozen=True)
 class Turn:
-    """A share of the scan spent turned about the scanner's axis and shifted, from +x toward +y on scanner axes."""
+    """A share of the scan spent rotated about the scanner's axis, from +x toward +y on scanner axes, and shifted."""
 
     degrees: float
     share: float
@@ -28,7 +32,7 @@ class Turn:
     def __post_init__(self) -> None:
         if not (abs(self.degrees) <= 180 and 0 < self.share < 1 and math.hypot(*self.shift_xy_mm) <= 100):
             raise PetganError(
-                "--turn: out of range. Give up to 180 degrees, a share between 0 and 1 (or 30%), and up to 100 mm."
+                "`turns`: out of range. Give up to 180 degrees, a share between 0 and 1 (or 30%), and up to 100 mm."
             )
 
 
@@ -40,25 +44,45 @@ def parse_turn(text: str) -> Turn:
         x, y = shift or (0.0, 0.0)
     except ValueError:
         raise PetganError(
-            f"--turn: cannot read '{text}'. Give the degrees and the share of the scan, such as --turn 10,0.3."
+            f"`turns`: cannot read '{text}'. Give the degrees and the share of the scan, such as 10,0.3."
         ) from None
     return Turn(degrees, share, (x, y))
 
 
 @dataclass(frozen=True)
-class CorrectionOptions:
+class CorrectionOptions(Options):
     """The default corrects nothing."""
 
-    motion: bool = False
-    attenuation: bool = False
-    skull: bool | None = None  # None: model a skull where the emission data show the cold layer that it leaves
-    turns: tuple[Turn, ...] = ()  # known motion within one sinogram; with none it is estimated
-    reference_frame: int | None = None  # counted from 1; None takes the pose that was held longest
+    motion: bool = _option(False, "--correct motion", "undo head motion, found in the emission data.")
+    attenuation: bool = _option(False, "--correct attenuation", "estimate the map from them. Give one, or both.")
+    skull: bool | None = _option(
+        None, "--skull/--no-skull", "Whether the estimated map is a head's or a phantom's. Default: as the data show."
+    )
+    turns: tuple[Turn, ...] = _option(
+        (),
+        "--turn",
+        "A known rotation about the axis, the share of the scan spent there, and any shift in mm. Positive is "
+        "clockwise as seen from the bed. Repeat for more poses. Default: estimate it.",
+        "DEGREES,SHARE[,X,Y]",
+        parse=parse_turn,
+    )
+    reference_frame: int | None = _option(
+        None, "--reference-frame", "Bring all frames to this one's pose, from 1. Default: the pose held longest.", "N"
+    )
+    cold_rim_mm: float | None = _option(
+        None,
+        "--cold-rim",
+        f"Matter round the activity, for the estimated map: {SCALP_AND_SKULL_MM} for a scalp and skull without "
+        "uptake, or a phantom's wall.",
+        "MM",
+        low=0,
+        high=50,
+    )
 
     def __post_init__(self) -> None:
-        if (self.turns or self.reference_frame is not None) and not self.motion:
-            raise PetganError("--turn and --reference-frame belong to --correct motion. Add it, or leave them out.")
-        if self.skull is not None and not self.attenuation:
-            raise PetganError("--skull and --no-skull belong to --correct attenuation. Add it, or leave them out.")
+        super().__post_init__()
+        for owner, names in (("motion", {"turns", "reference_frame"}), ("attenuation", {"skull", "cold_rim_mm"})):
+            if not getattr(self, owner) and (stray := sorted(names & self.given().keys())):
+                raise PetganError(f"`{stray[0]}` belongs to `{owner}`. Add that, or leave it out.")
         if sum(turn.share for turn in self.turns) >= 1:
-            raise PetganError("--turn: the shares leave no time at the reference pose. They must add up to under 1.")
+            raise PetganError("`turns`: the shares leave no time at the reference pose. They must add up to under 1.")

@@ -12,7 +12,7 @@ from petgan.core.image import scanner_to_lps
 
 @dataclass(frozen=True)
 class Move:
-    """Right-handed turns about the L, then P, then S axis through the scanner's centre, and then a shift."""
+    """Right-handed rotations about the L, then P, then S axis through the scanner's centre, and then a shift."""
 
     degrees: tuple[float, float, float] = (0.0, 0.0, 0.0)
     shift_mm: tuple[float, float, float] = (0.0, 0.0, 0.0)
@@ -35,6 +35,12 @@ class Move:
         rx, ry, rz = Rotation.from_matrix(axes @ matrix[:3, :3] @ axes.T).as_euler("xyz", degrees=True).tolist()
         x, y, z = (axes @ matrix[:3, 3]).tolist()
         return cls((rx, ry, rz), (x, y, z))
+
+
+def rotation(axis: Coordinates, angle_rad: float) -> Coordinates:
+    """The 3 x 3 matrix, by Rodrigues' formula."""
+    cross = np.cross(np.eye(3), axis / (np.linalg.norm(axis) or 1))
+    return np.eye(3) + np.sin(angle_rad) * cross + (1 - np.cos(angle_rad)) * cross @ cross
 
 
 def inverse(matrix: Coordinates) -> Coordinates:

@@ -52,13 +52,14 @@ class SinogramSource:
             if not paths.any():
                 raise PetganError(f"{self.options.mu_map}: it lies outside the scan. Give this scan's map.")
             return np.exp(-paths)
-        from petgan.corrections.attenuation import water_paths
+        from petgan.corrections.attenuation import water_inside
 
         self.notes["Attenuation is that of water inside the emission outline."] = None
         if Correction.ATTENUATION not in typical.info.corrections:
             self.notes["The header does not say that attenuation was corrected. If not, it is now there twice."] = None
         try:
-            return np.exp(-water_paths(typical))
+            water = water_inside(typical)
+            return np.exp(-project(water.mu_per_mm, water.pixel_mm, typical.geometry))
         except PetganError:
             raise PetganError(f"{self.path}: shows no outline to fill with water. Give a map with --mu-map.") from None
 

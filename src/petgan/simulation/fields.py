@@ -1,4 +1,4 @@
-"""Smooth random fields and random turns, from which phantoms are made."""
+"""Smooth random fields and random rotations, from which phantoms are made."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from petgan.core.geometry import Coordinates
 from petgan.operators.blur import separable
+from petgan.operators.rigid import rotation
 
 Axes = Sequence[Coordinates]  # voxel centres along z, y and x, in mm
 
@@ -27,10 +28,7 @@ def random_field(axes: Axes, scale_mm: float, rng: np.random.Generator) -> Tenso
 
 def random_turn(rng: np.random.Generator, degrees: float) -> Coordinates:
     """A rotation matrix about a random axis, by a normally distributed angle."""
-    axis = rng.standard_normal(3)
-    cross = np.cross(np.eye(3), axis / np.linalg.norm(axis))
-    angle = np.radians(degrees) * rng.standard_normal()
-    return np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross
+    return rotation(rng.standard_normal(3), np.radians(degrees) * rng.standard_normal())
 
 
 def open_grid(axes: Axes) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from scipy import fft, ndimage, special
 
 from petgan.core.geometry import Array, Coordinates, Pose, SinogramGeometry
+from petgan.corrections.outline import bright
 
 Spectrum = NDArray[np.complex64]
 
@@ -30,6 +31,12 @@ _HARMONICS = 80
 _BAND_RAD_MM = (0.25, 0.85)  # below it the head's own shape rules the spectrum, above it noise
 _AXIAL_BANDS_PER_MM = (0.0, 0.02, 0.04, 0.07, 0.11, 0.15)
 _MIN_RADIUS_MM, _MAX_RADIUS_MM = 40.0, 170.0
+_MIN_VIEWS, _MAX_BIN_MM = 48, 5.5
+_BRAIN_SHARE = 0.25  # of the brightest plane, or line
+_OFF_CENTRE_MM = 8  # a head nearer the axis is taken to rotate about it
+_USUAL_LENGTH_MM = 50
+_MAX_REACH = 0.85  # of the radius: harmonics from further out are ruled by the head's edge
+_VETO = 1.5  # standard errors
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class Evidence:
     @property
     def convincing(self) -> bool:
         return self.ripple >= MIN_RIPPLE and self.direction >= MIN_DIRECTION
+
+    def __str__(self) -> str:
+        scores = f"evidence for a rotation {self.ripple:.1f} and for its direction {self.direction:.1f}"
+        return f"{scores}, where {MIN_RIPPLE:g} and {MIN_DIRECTION:g} are needed"
 
 
 NO_EVIDENCE = Evidence(Pose(share=0.0), 0.0, 0.0)
@@ -63,11 +74,13 @@ def find_turn(corrected: Array, geometry: SinogramGeometry) -> Evidence:
     totals = corrected.sum((1, 2))
     if not totals.max() > 0:
         return NO_EVIDENCE
-    active = np.flatnonzero(totals > 0.25 * totals.max())
+    active = np.flatnonzero(bright(totals, _BRAIN_SHARE))
     slab = corrected[active[0] : active[-1] + 1] / np.float32(corrected.mean())
-    centre = _centre_mm(slab.mean(0), geometry)
-    pivots = [np.zeros(2), centre] if np.hypot(*centre) > 8 else [np.zeros(2)]
-    spectra = [(pivot, _harmonics(slab, geometry, pivot)) for pivot in pivots]
+    brain = bright(ndimage.gaussian_filter(slab.mean(0), 1.0), _BRAIN_SHARE)
+    normals = np.stack([np.cos(geometry.angles_rad), np.sin(geometry.angles_rad)], 1)
+    centre = np.linalg.lstsq(normals, brain @ geometry.s_mm / np.maximum(brain.sum(1), 1), rcond=None)[0]
+    pivots = [np.zeros(2), centre] if np.hypot(*centre) > _OFF_CENTRE_MM else [np.zeros(2)]
+    spectra = [(pivot, _harmonics(slab, brain, geometry, normals @ pivot)) for pivot in pivots]
     fits = [(_fit_ripple(spectrum), pivot, spectrum) for pivot, spectrum in spectra if spectrum is not None]
     if not fits:
         return NO_EVIDENCE
@@ -77,31 +90,15 @@ def find_turn(corrected: Array, geometry: SinogramGeometry) -> Evidence:
     direction = _direction(spectrum, turn_rad, share)
     turn_rad = math.copysign(turn_rad, direction)
     shift = complex(*pivot) * (1 - np.exp(1j * turn_rad))
-    ripple /= max(1.0, len(slab) * geometry.plane_mm / 50, misfit / _USUAL_MISFIT)
+    ripple /= max(1.0, len(slab) * geometry.plane_mm / _USUAL_LENGTH_MM, misfit / _USUAL_MISFIT)
     return Evidence(Pose(share, turn_rad, (float(shift.real), float(shift.imag))), ripple, abs(direction))
 
 
-def _normals(geometry: SinogramGeometry) -> Coordinates:
-    return np.stack([np.cos(geometry.angles_rad), np.sin(geometry.angles_rad)], 1)
-
-
-def _occupied(plane: Array) -> NDArray[np.bool_]:
-    smooth = ndimage.gaussian_filter(plane, 1.0)
-    return smooth > 0.25 * smooth.max(1, keepdims=True)
-
-
-def _centre_mm(plane: Array, geometry: SinogramGeometry) -> Coordinates:
-    occupied = _occupied(plane)
-    middle = occupied @ geometry.s_mm / np.maximum(occupied.sum(1), 1)
-    return np.linalg.lstsq(_normals(geometry), middle, rcond=None)[0]
-
-
-def _harmonics(slab: Array, geometry: SinogramGeometry, pivot_mm: Coordinates) -> _Harmonics | None:
-    """None where the object is no size for a head, or the sampling is too coarse to show a ripple."""
-    offset = _normals(geometry) @ pivot_mm
+def _harmonics(slab: Array, brain: np.ndarray, geometry: SinogramGeometry, offset: Coordinates) -> _Harmonics | None:
+    """About a pivot that lies at `offset` in each view. None if no head, or too coarse to show a ripple."""
     distance = np.abs(geometry.s_mm - offset[:, None])
-    radius = float((distance * _occupied(slab.mean(0))).max())
-    if not _MIN_RADIUS_MM < radius < _MAX_RADIUS_MM or geometry.views < 48 or geometry.bin_mm > 5.5:
+    radius = float((distance * brain).max())
+    if not _MIN_RADIUS_MM < radius < _MAX_RADIUS_MM or geometry.views < _MIN_VIEWS or geometry.bin_mm > _MAX_BIN_MM:
         return None
     rad_mm = np.arange(0.02, min(1.1, np.pi / geometry.bin_mm), 1.9 / radius)
     kernel = np.exp(-1j * np.outer(geometry.s_mm, rad_mm)) * np.diff(geometry.edges_mm)[:, None]
@@ -122,11 +119,11 @@ def _fit_ripple(spectrum: _Harmonics) -> tuple[float, float, float, float]:
     k, w = np.meshgrid(np.arange(spectrum.values.shape[1]), spectrum.rad_mm, indexing="ij")
     reach = k / (w * spectrum.radius_mm)
     silent = k > 1.15 * w * spectrum.radius_mm + 8
-    used = (reach < 0.85) & (k >= 4) & (k < min(_HARMONICS, 0.9 * len(k)))
+    used = (reach < _MAX_REACH) & (k >= 4) & (k < min(_HARMONICS, 0.9 * len(k)))
     used &= (w > _BAND_RAD_MM[0]) & (w < _BAND_RAD_MM[1])
     root = np.sqrt(w[used])
     radial = chebvander(2 * (root - root.min()) / np.ptp(root) - 1, 5)
-    along = chebvander(reach[used] / 0.85, 10)[:, 2::2]
+    along = chebvander(reach[used] / _MAX_REACH, 10)[:, 2::2]
     basis = np.hstack([radial, along, radial[:, 1:2] * along[:, :2]])
 
     power = np.abs(fft.dct(spectrum.values, axis=0, norm="ortho")).astype(np.float64) ** 2
@@ -214,6 +211,6 @@ def _direction(spectrum: _Harmonics, turn_rad: float, share: float) -> float:
     slopes = candidates(np.exp(-0.5 * (2.7 * w) ** 2), 1j * k / radii[:, None])
     modes = ("reflect", "reflect", "wrap")
     sparse = standard_errors(*(-np.log(ndimage.uniform_filter(x**2, (3, 3, 5), mode=modes) + 0.1) for x in slopes))
-    if two_level * sparse < 0 and abs(sparse) > 1.5:
+    if two_level * sparse < 0 and abs(sparse) > _VETO:
         return 0.0
     return (two_level + 0.5 * sparse) / math.sqrt(1.25)

@@ -10,14 +10,14 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
+from petgan.core.data import AttenuationMap
+from petgan.core.dead_bins import fill_gaps, reciprocal
 from petgan.core.errors import PetganError
 from petgan.core.geometry import FWHM_PER_SIGMA, Array, Coordinates, Grid, SinogramGeometry, centres_mm
 from petgan.core.progress import Progress
 from petgan.core.sinogram import Correction, ScanInfo, Sinogram
-from petgan.corrections.attenuation import AttenuationMap
 from petgan.corrections.motion.tracking import VOXEL_MM, Track, scanned, track
 from petgan.corrections.motion.turn import with_change
-from petgan.corrections.timing import fill_gaps, reciprocal
 from petgan.operators.blur import blur
 from petgan.operators.planar import project
 from petgan.operators.rigid import inverse, moved
@@ -35,8 +35,8 @@ class Series:
 
     geometry: SinogramGeometry
 
-    def __init__(self, frames: Sequence[Sinogram]) -> None:
-        self.frames = frames
+    def __init__(self, frames: Sequence[Sinogram], device: str = "cpu") -> None:
+        self.frames, self.device = frames, device
         self.infos: list[ScanInfo] = []
         sums = _Sum()
         for frame in frames:
@@ -76,7 +76,7 @@ class Series:
     def support(self) -> Support:
         support = find_support(self.total)
         if support is None:
-            raise PetganError("there is no activity to follow. Leave out --correct motion.")
+            raise PetganError("there is no activity to follow. Leave out `motion`.")
         return support
 
 
@@ -136,7 +136,7 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
     aligned, cover, before = (np.zeros(shape, np.float32) for _ in range(3))
     rescaled = np.zeros(geometry.shape, np.float32)
     for group, pose in enumerate(motion.poses):
-        members = [n for n, other in enumerate(motion.groups) if other == group]
+        members = motion.members(group)
         share = np.float32(sum(series.durations[n] for n in members) / sum(series.durations))
         data = fill_gaps(series.summed(members))
         if group and attenuation is not None:

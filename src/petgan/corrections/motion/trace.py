@@ -1,12 +1,16 @@
-"""The head's motion through a scan, as a table and a plot."""
+"""The head's motion through a scan, in words, as a table and as a plot."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from petgan.core.sinogram import ScanInfo
+from petgan.corrections.motion.tracking import Track
 from petgan.io.tables import write_csv
+from petgan.operators.rigid import Move
 
 
 class TraceRow(NamedTuple):
@@ -26,6 +30,32 @@ class TraceRow(NamedTuple):
     error_mm: float
 
 
+def trace_rows(infos: Sequence[ScanInfo], motion: Track) -> list[TraceRow]:
+    rows = []
+    for n, (info, matrix) in enumerate(zip(infos, motion.measured, strict=True)):
+        move = None if matrix is None else Move.from_scanner(matrix, info.patient_position)
+        values = (math.nan,) * 6 if move is None else (*move.degrees, *move.shift_mm)
+        figures = (round(v, 3) + 0.0 for v in (*values, motion.displacements_mm[n], motion.errors_mm[n]))
+        rows.append(TraceRow(n + 1, info.frame_start_s, info.duration_s, motion.groups[n], *figures))
+    return rows
+
+
+def motion_notes(motion: Track) -> Iterator[str]:
+    count, lost = len(motion.groups), sum(matrix is None for matrix in motion.measured)
+    if len(motion.poses) > 1:
+        largest = max(filter(math.isfinite, motion.displacements_mm))
+        yield (
+            f"Motion: {count} frames in {len(motion.poses)} poses, up to {largest:.1f} mm apart, were brought to the "
+            f"pose of frame {motion.members(0)[0] + 1}."
+        )
+    else:
+        yield f"No motion stands out from the noise, so none of the {count} frames was moved."
+    if lost:
+        yield f"{lost} of {count} frames show too little to register, and take a neighbour's pose. Try longer frames."
+    if motion.in_plane:
+        yield "The stack is too thin to show moves out of its plane, so only those within it were sought."
+
+
 def write_trace(table: Path, plot: Path, rows: Sequence[TraceRow]) -> None:
     from matplotlib.figure import Figure
 
@@ -34,7 +64,7 @@ def write_trace(table: Path, plot: Path, rows: Sequence[TraceRow]) -> None:
     at = [((row.start_s or 0) + (row.duration_s or 0) / 2) / 60 if timed else row.frame for row in rows]
     figure = Figure(figsize=(8, 5))
     turns, shifts = figure.subplots(2, sharex=True)
-    for axes, column, label in ((turns, "r{}_deg", "Turn (degrees)"), (shifts, "t{}_mm", "Shift (mm)")):
+    for axes, column, label in ((turns, "r{}_deg", "Rotation (degrees)"), (shifts, "t{}_mm", "Shift (mm)")):
         for axis, name, marker in zip("xyz", ("x, left", "y, posterior", "z, superior"), "os^", strict=True):
             axes.plot(at, [getattr(row, column.format(axis)) for row in rows], marker=marker, markersize=4, label=name)
         low, high = axes.get_ylim()

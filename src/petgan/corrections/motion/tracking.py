@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
-from scipy.spatial.transform import Rotation
 
 from petgan.core.geometry import Array, Coordinates, centres_mm
 from petgan.operators.blur import blur
-from petgan.operators.rigid import index_matrix, inverse, moved
+from petgan.operators.rigid import index_matrix, inverse, moved, rotation
 
 VOXEL_MM = 3.5  # of the images that are registered
 SAME_POSE_MM = 0.6  # RMS over the head; a smaller move blurs the image by under 2 %
@@ -20,7 +20,11 @@ _SEARCH_FWHM_MM = 16.0
 _WORST_ERROR_MM = 2.5
 _LEAST_CORRELATION = 0.5
 _FEWEST_SLICES = 6  # a thinner stack shows only moves within its plane
-_BLOCK_MM = 21.0
+_BLOCK_MM = 21.0  # noise is independent between blocks of this size
+_SAME_POSE_ERRORS = 2.5  # standard errors
+_HEAD_SHARE = 0.15  # of the brightest tissue: what is fainter takes no part
+_FEWEST_VOXELS = 200
+_HEAD_RADIUS_MM, _SETTLED_MM, _MOST_STEPS = 60, 0.01, 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,9 @@ class Track:
     groups: list[int]  # frames that cannot be told apart share a group; group 0 is the reference pose
     poses: list[Coordinates]  # for each group
     in_plane: bool
+
+    def members(self, group: int) -> list[int]:
+        return [n for n, own in enumerate(self.groups) if own == group]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +73,7 @@ def track(images: Sequence[Array], durations: Sequence[float], reference: int | 
     members: list[list[int]] = []
     for n in sorted(reliable, key=lambda n: fits[n].error_mm):
         apart = [distance_mm(fits[n].matrix, _mean_pose(fits, group)) for group in members]
-        if apart and min(apart) < max(SAME_POSE_MM, 2.5 * fits[n].error_mm):
+        if apart and min(apart) < max(SAME_POSE_MM, _SAME_POSE_ERRORS * fits[n].error_mm):
             members[int(np.argmin(apart))].append(n)
         else:
             members.append([n])
@@ -150,13 +157,13 @@ class _Template:
         self.shape, self.in_plane = image.shape, len(image) < _FEWEST_SLICES
         smooth = blur(image, _SEARCH_FWHM_MM, _VOXEL)
         chosen = ndimage.minimum_filter(valid, (3, 1, 1), mode="constant", cval=self.in_plane)
-        chosen &= smooth > 0.15 * np.percentile(smooth, 99.5)
+        chosen &= smooth > _HEAD_SHARE * np.percentile(smooth, 99.5)
         chosen &= np.arange(self.shape[2]) % stride == 0
         at = np.nonzero(chosen)
         xyz = np.stack([centres_mm(count, VOXEL_MM)[index] for count, index in zip(self.shape, at, strict=True)], 1)
         self.points = np.column_stack([xyz, np.ones(len(xyz))])
-        self.values = image[at] / max(float(np.abs(image).max()), 1e-30)
-        padded = np.pad(image / max(float(np.abs(image).max()), 1e-30), 1, "edge")
+        scaled = image / max(float(np.abs(image).max()), 1e-30)
+        self.values, padded = scaled[at], np.pad(scaled, 1, "edge")
         slopes = np.stack([g[1:-1, 1:-1, 1:-1][at] for g in np.gradient(padded, VOXEL_MM)], 1)
         self.free = [0, 4, 5] if self.in_plane else list(range(6))
         motion = np.hstack([np.cross(xyz, slopes), slopes])[:, self.free]
@@ -167,10 +174,10 @@ class _Template:
     def register(self, image: Array, start: Coordinates) -> _Fit:
         matrix, count, failed = start, len(self.free), _Fit(start, np.inf, 0.0)
         to_index = np.column_stack([np.eye(3) / VOXEL_MM, (np.array(self.shape) - 1) / 2])
-        for _ in range(40):
+        for _ in range(_MOST_STEPS):
             index = to_index @ matrix @ self.points.T
             inside = self.in_plane | (np.abs(index[0] - (self.shape[0] - 1) / 2) <= self.shape[0] / 2 - 1)
-            if inside.sum() < 200:
+            if inside.sum() < _FEWEST_VOXELS:
                 return failed
             design = self.design[inside]
             sampled = ndimage.map_coordinates(image, index[:, inside], np.float64, order=1, mode="nearest")
@@ -181,18 +188,16 @@ class _Template:
             step = np.zeros(6)
             step[self.free] = solution[:count] / solution[count]
             update = np.eye(4)
-            update[:3, :3], update[:3, 3] = Rotation.from_rotvec(step[:3]).as_matrix(), step[3:]
+            update[:3, :3], update[:3, 3] = rotation(step[:3], math.hypot(*step[:3])), step[3:]
             matrix = matrix @ inverse(update)
-            if np.abs(step * (60, 60, 60, 1, 1, 1)).max() < 0.01:
+            if np.abs(step * np.repeat((_HEAD_RADIUS_MM, 1), 3)).max() < _SETTLED_MM:
                 break
         # Noise is correlated between neighbours, so the scores are summed over blocks before they are squared.
         scores = design * (sampled - design @ solution)[:, None] / solution[count]
         sums = np.stack([np.bincount(self.blocks[inside], score) for score in scores.T], 1) @ covariance[:, :count]
-        return _Fit(
-            matrix, self._rms_mm(sums.astype(np.float64)), float(np.corrcoef(sampled, self.values[inside])[0, 1])
-        )
+        return _Fit(matrix, self._rms_mm(sums), float(np.corrcoef(sampled, self.values[inside])[0, 1]))
 
-    def _rms_mm(self, steps: Coordinates) -> float:
+    def _rms_mm(self, steps: np.ndarray) -> float:
         """The root of the summed squares of the displacements that these steps make, averaged over the head."""
         full, xyz = np.zeros((len(steps), 6)), self.points[:: max(len(self.points) // 100, 1), :3]
         full[:, self.free] = steps

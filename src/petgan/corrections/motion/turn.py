@@ -12,23 +12,25 @@ from dataclasses import replace
 import numpy as np
 from scipy import fft
 
+from petgan.core.dead_bins import fill_gaps, reciprocal
 from petgan.core.geometry import Array, Pose, SinogramGeometry
-from petgan.core.sinogram import Sinogram
-from petgan.corrections.timing import fill_gaps, reciprocal
+from petgan.core.sinogram import Sinogram, Statistics
 from petgan.operators.blur import blur
 from petgan.operators.planar import project
 from petgan.recon.methods import choose_grid, reconstruct
 from petgan.recon.settings import Method, Settings
 
 _ITERATIONS = (3, 12)
+_OBJECT_SHARE = 0.2  # of the brightest line
 _COUNTS_PER_MM = 2e5  # noise-equivalent, along the axis, that are worth the most iterations
 
 
-def undo_poses(sinogram: Sinogram, poses: tuple[Pose, ...], psf_fwhm_mm: float) -> Sinogram:
+def undo_poses(sinogram: Sinogram, poses: tuple[Pose, ...], psf_fwhm_mm: float, device: str = "cpu") -> Sinogram:
     """The scan as if all of it had been spent unmoved. The shares of `poses` add up to 1."""
     geometry, grid = sinogram.geometry, choose_grid([sinogram])
     data, moving = fill_gaps(sinogram), replace(sinogram, poses=poses)
-    image = reconstruct(moving, grid, Settings(Method.OSEM_PSF, psf_fwhm_mm, _iterations(data, geometry))).values
+    settings = Settings(Method.OSEM_PSF, psf_fwhm_mm, _iterations(data, geometry), device=device)
+    image = reconstruct(moving, grid, settings).values
     image = blur(image, psf_fwhm_mm, (geometry.plane_mm, grid.pixel_mm, grid.pixel_mm))
     unexplained = data - project(image, grid.pixel_mm, geometry, poses)
     still = project(image, grid.pixel_mm, geometry) + _rephased(unexplained, geometry, poses)
@@ -38,14 +40,14 @@ def undo_poses(sinogram: Sinogram, poses: tuple[Pose, ...], psf_fwhm_mm: float) 
 def with_change(sinogram: Sinogram, change: Array) -> Sinogram:
     """Add to the corrected values. The corrections stay apart, for the noise model."""
     counts = change if sinogram.multiplier is None else change * reciprocal(sinogram.multiplier)
-    return replace(sinogram, values=sinogram.values + counts)
+    return replace(sinogram, values=sinogram.values + counts, statistics=Statistics.PRECORRECTED)
 
 
 def _iterations(data: Array, geometry: SinogramGeometry) -> int:
     """The weakened harmonics converge slowly, and at low counts they converge to noise."""
     fewest, most = _ITERATIONS
     mean = data.mean(0)
-    inside = (mean > 0.2 * mean.max())[1:-1]
+    inside = (mean > _OBJECT_SHARE * mean.max())[1:-1]
     variance = np.square(np.diff(data, 2, axis=1)[:, inside], dtype=np.float64).sum() / 6
     counts = data[:, 1:-1][:, inside].sum(dtype=np.float64) ** 2 / max(variance, 1e-300)
     level = counts / (geometry.planes * geometry.plane_mm * _COUNTS_PER_MM)
