@@ -79,6 +79,36 @@ def test_wilcoxon_is_scipys_with_ties_and_zeros(alternative):
         assert one(differences, np.zeros(n), alternative).p_wilcoxon == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("differences", "p"),
+    [([1] * 12 + [-1] * 4, 0.0455), ([*range(-1, -5, -1), *range(5, 17)], 2 * 43 / 2**16)],
+    ids=["ties: normal, z = 2", "no ties: exact, 43 sets of ranks sum to 10 or less"],
+)
+def test_wilcoxons_method_does_not_depend_on_scipys_default(differences, p):
+    assert one(differences, np.zeros(16)).p_wilcoxon == pytest.approx(p, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scale", [1e-300, 1e160, 1.7e307])
+def test_values_of_any_size_give_the_same_tests(tmp_path, scale):
+    a, b = np.array([9, 7, 10, 8, 6.5]), np.array([-9, 5, 2, 8.5, 1])
+    usual, scaled = one(a, b), one(a * scale, b * scale)
+    for name in ("p_t", "p_shapiro", "p_wilcoxon", "effect_size_low"):
+        assert getattr(scaled, name) == pytest.approx(getattr(usual, name))
+    assert scaled.difference_low / scale == pytest.approx(usual.difference_low)
+    assert run(tmp_path, rows_of(a=(a * scale).tolist(), b=(b * scale).tolist()), "--reference", "b").exit_code == 0
+
+
+def test_overwriting_removes_the_old_plots_and_keeps_the_users(tmp_path):
+    rows = rows_of(a=(2, 4, 7), b=(1, 2, 3))
+    for metric in ("x", "y", "z"):
+        assert not run(tmp_path, [r._replace(metric=metric) for r in rows], "--reference", "b", "--overwrite").exit_code
+        (tmp_path / "out" / "plot_07_mine.png").write_text("the user's own")
+        assert {p.name for p in (tmp_path / "out").glob("*.png")} == {f"plot_01_{metric}.png", "plot_07_mine.png"}
+        if metric == "x":
+            (tmp_path / "out" / "compare.json").unlink()  # as version 0.1 left it
+
+
 def test_holm():
     assert holm([0.01, math.nan, 0.04, 0.03, 0.6]) == pytest.approx([0.04, math.nan, 0.09, 0.09, 0.6], nan_ok=True)
 

@@ -158,6 +158,30 @@ def test_refusals(roi, own, options, cause):
     assert roi.result.exit_code == 1 and cause in roi.result.stderr
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("voxel_mm", "scale"),
+    [
+        ((200,) * 3, 1),
+        ((2, 2, 900), 1),
+        ((19,) * 3, 1),
+        ((4,) * 3, 1e38),
+        ((4,) * 3, 1e-38),
+        ((4,) * 3, -1),
+        ((4,) * 3, 0),
+    ],
+)
+def test_absurd_voxels_and_values_are_refused_for_every_subject(roi, voxel_mm, scale):
+    image = nib.Nifti1Image(np.float32(scale) * cylinder().dataobj[::2, ::2, ::2], np.diag([*voxel_mm, 1.0]))
+    assert not roi({"a": image, "b": image})
+    assert all(f"{name}.nii: registration" in roi.result.stderr for name in "ab")
+
+
+def test_a_learned_images_cnr_comes_with_its_caveat(roi, own):
+    roi({"s_osem": own, "s_gan": own}, "--labels", "l.nii", "--names", "n.csv")
+    assert roi.result.stdout.count("overstate") == 1 and "gan: This is a learned image" in roi.result.stdout
+
+
 def test_the_statistics_do_not_import_torch():
     modules = ", ".join(f"petgan.analysis.{name}" for name in ("regions.atlas", "regions.run", "quality", "paired"))
     assert (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import math
 import re
 from collections import Counter, defaultdict
@@ -294,7 +295,7 @@ def compare_methods(
         if max((c.n for c in comparisons), default=0) < 2:
             raise PetganError(_too_few(values))
     families, plots = families_of(comparisons), {}
-    with output_folder(Path(output), overwrite, stale=["plot_[0-9][0-9]_*.png"], inputs=paths) as folder:
+    with output_folder(Path(output), overwrite, record="compare.json", inputs=paths, unlisted=_earlier_files) as folder:
         write_comparisons(folder / "compare.csv", comparisons)
         for number, family in enumerate([family for family in families if family.tested][:MAX_PLOTS], start=1):
             file = folder / f"plot_{number:02}_{re.sub(r'[^A-Za-z0-9]+', '_', family.metric)[:40]}.png"
@@ -302,6 +303,13 @@ def compare_methods(
         context = {"families": families, "plots": plots, "first": comparisons[0], "tables": [p.name for p in paths]}
         write_report(folder / "report.html", "compare.html", level=SIGNIFICANCE, panels=MAX_PANELS, **context)
     return comparisons
+
+
+def _earlier_files(folder: Path) -> list[str]:
+    """Version 0.1 kept no list of its files, but its report holds a copy of each plot."""
+    page = b"".join(file.read_bytes() for file in folder.glob("report.html"))
+    plots = [file.name for file in folder.glob("plot_*.png") if base64.b64encode(file.read_bytes()) in page]
+    return ["report.html", "compare.csv", *plots] if b"Paired comparison against" in page else []
 
 
 def _only(values: Values, metrics: Sequence[str]) -> Values:

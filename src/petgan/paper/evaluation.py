@@ -65,7 +65,7 @@ def evaluate_paper(
     done, report = itertools.count(1), progress or (lambda _: None)
     bench = Bench(design, model, device, options.seed, maps, lambda: report(next(done) / scans))
     outcomes, sections = {}, {}
-    with output_folder(output, overwrite) as folder:
+    with output_folder(output, overwrite, record="paper.json") as folder:
         for name, (run, tabulate) in _EXPERIMENTS.items():
             outcomes[name] = outcome = run(bench)
             gallery = {scan: _pictures(slices) for scan, slices in outcome.pictures.items()}

@@ -57,7 +57,8 @@ def analyse_nema(
         with blaming(entry.path):
             measured.append(_measure(entry, scan, each, record, shared, options, [] if measured else study.warnings))
     if output is not None:
-        with output_folder(Path(output), overwrite, inputs=study.files + ([Path(fill)] if fill else [])) as folder:
+        inputs = study.files + ([Path(fill)] if fill else [])
+        with output_folder(Path(output), overwrite, record="nema.json", inputs=inputs) as folder:
             write_outputs(folder, measured, _settings(options, fill, record))
     return measured
 

@@ -117,7 +117,7 @@ def _describe(image: Image, region: Region) -> dict[str, float]:
 
 def without_padding(image: Image) -> Image:
     """Drop the blank planes beyond a cut through the head: they are out of view, not cold."""
-    totals = np.nansum(np.abs(image.values), axis=(1, 2))
+    totals = np.nansum(np.abs(image.values), axis=(1, 2), dtype=float)
     if not totals.any():
         return image
     first, last = np.flatnonzero(totals)[[0, -1]]

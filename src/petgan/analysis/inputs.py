@@ -1,1 +1,0 @@
-from petgan.analysis.options import Reading as Reading

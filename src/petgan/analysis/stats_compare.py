@@ -1,1 +1,0 @@
-from petgan.analysis.paired import compare_methods as compare_methods

@@ -1,1 +1,0 @@
-from petgan.analysis.quality import measure_quality as measure_quality

@@ -1,1 +1,0 @@
-from petgan.analysis.regions.run import measure_regions as measure_regions
