@@ -15,13 +15,12 @@ import numpy as np
 import torch
 
 from petgan.networks.weights import load_weights, save_weights
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Method, Settings
+from petgan.recon.methods import Fbp, Gan, Osem
+from petgan.recon.run import reconstruct
 from petgan.recon.tuning import tune
 from petgan.training.loop import Trainer
 from petgan.training.pictures import write_sheet
-from petgan.training.recipe import LossWeights, Stage
-from petgan.training.recipes import open_data, read_recipe
+from petgan.training.recipes import LossWeights, Stage, open_data, read_recipe
 
 TRUES_PER_PLANE = 400_000
 SETS = {"Brains": ["brain"] * 4, "Other objects": ["fractal", "sheets", "shapes", "inserts"]}
@@ -67,23 +66,23 @@ def main():
 
 
 def compare(models, picture):
-    methods = {"FBP, tuned": (Settings(Method.FBP), None), "OSEM, tuned": (Settings(Method.OSEM), None)}
+    methods = {"FBP, tuned": (Fbp(), None), "OSEM, tuned": (Osem(), None)}
     for name, model in models.items():
         if model.preset == "paper" and model.config.modules == 2:
-            methods[f"{name}, Module 1"] = Settings(modules=1), model
-        methods[name] = Settings(), model
+            methods[f"{name}, Module 1"] = Gan(psf_fwhm_mm=0, network=model, modules=1), model
+        methods[name] = Gan(psf_fwhm_mm=0, network=model), model
     sets = [[held_out.case(name, TRUES_PER_PLANE, n) for n, name in enumerate(names)] for names in SETS.values()]
     sheet = [[("truth", cases[0].truth[6] / cases[0].truth[6].max())] for cases in sets]
     harness.heading("Method", "Parameters", "Steps", *(f"{s}: {score}" for s in SETS for score in ("rRMSE", "SSIM")))
-    for name, (settings, model) in methods.items():
+    for name, (method, model) in methods.items():
         cells = ["", ""]
         if model:
             cells = [f"{sum(p.numel() for p in model.generator.parameters()) / 1e6:.2f} M", model.training["step"]]
         for cases, tiles in zip(sets, sheet, strict=True):
             images = [
-                reconstruct(sinogram, held_out.GRID, settings, model).values
+                reconstruct(sinogram, held_out.GRID, method).values
                 if model
-                else tune(sinogram, held_out.GRID, settings, truth)[1]
+                else tune(sinogram, held_out.GRID, method, truth)[1]
                 for sinogram, truth in cases
             ]
             scores = np.mean([held_out.score(image, case.truth) for image, case in zip(images, cases, strict=True)], 0)

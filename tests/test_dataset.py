@@ -1,6 +1,7 @@
 """`petgan dataset`, its measures, and folders of users' images."""
 
 import csv
+import json
 
 import nibabel
 import numpy as np
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 from petgan.cli.main import app
 from petgan.core.errors import PetganError
 from petgan.io.images.folder import open_image_folder
-from petgan.training import measures
+from petgan.training import dataset as measures
 from petgan.training.dataset import build_dataset
 
 RAMP = np.tile(np.arange(256, dtype=np.float32) / 255, (256, 1))
@@ -42,6 +43,20 @@ def test_a_set_is_seeded_and_its_table_describes_its_files(tmp_path):
     for seed in (0, 1):
         build_dataset(tmp_path / "b", 1, seed=seed, overwrite=True)
         assert ((tmp_path / "a" / first).read_bytes() == (tmp_path / "b" / first).read_bytes()) == (seed == 0)
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["with a list", "as version 0.1 wrote it"])
+def test_overwrite_removes_the_earlier_sets_files_alone(tmp_path, listed):
+    build_dataset(tmp_path, 3, generators=["inserts", "points"])
+    if not listed:
+        record = json.loads((tmp_path / "dataset.json").read_text())
+        (tmp_path / "dataset.json").write_text(json.dumps({key: record[key] for key in record.keys() - {"Files"}}))
+    (tmp_path / "images/inserts-000007.png").write_text("mine")
+    build_dataset(tmp_path, 1, generators="inserts", overwrite=True)
+    assert sorted(p.name for p in (tmp_path / "images").iterdir()) == ["inserts-000000.png", "inserts-000007.png"]
+    (tmp_path / "dataset.json").unlink()
+    with pytest.raises(PetganError, match="in the result's way"):
+        build_dataset(tmp_path, 1, generators="inserts", overwrite=True)
 
 
 def test_pictures_and_volumes_as_users_keep_them(tmp_path):

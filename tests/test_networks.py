@@ -10,10 +10,8 @@ from tiny_training import write_vgg
 from torch import nn
 
 from petgan.core.errors import PetganError
-from petgan.networks.blocks import AdaIN
 from petgan.networks.deeppet import DeepPet, DeepPetConfig
-from petgan.networks.discriminator import PatchDiscriminator
-from petgan.networks.paper import PaperConfig, PaperGenerator
+from petgan.networks.paper import AdaIN, PaperConfig, PaperGenerator, PatchDiscriminator
 from petgan.networks.vgg import VggFeatures
 from petgan.training import losses
 

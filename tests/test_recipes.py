@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 import pytest
+from msgspec import inspect
 
 from petgan.core.errors import PetganError
 from petgan.networks.paper import PaperConfig
-from petgan.training.recipes import adapt_recipe, as_table, parse_recipe, read_recipe, shipped_recipes
+from petgan.training.recipes import Recipe, adapt_recipe, as_table, parse_recipe, read_recipe, shipped_recipes
 
 TEXT = 'preset = "paper"\n[network]\nwidth = 8\n[[stage]]\nsteps = 1000\n'
 HEADER = """!INTERFILE :=
@@ -61,13 +62,13 @@ def test_a_recipe_as_windows_saves_it_and_people_type_it(tmp_path):
     ("old", "new", "cause"),
     [
         ("width", "Widht", "network.Widht is not a setting (did you mean width?)"),
-        ("8", "8.5", "network.width must be a whole number"),
-        ("8", "0", "width must be from 1 to 4096"),
+        ("8", "8.5", "network.width: expected int"),
+        ("8", "0", "network.width: expected int >= 1"),
         ("[[stage]]", "[stage]", "each under [[stage]]"),
-        ("1000", "1000\nlosses = { pixel = -1 }", "stage[1].losses.pixel must be at least 0"),
-        ("1000", "1000\nlearning_rate = [nan, 0]", "must be a finite number"),
-        ("1000", "1000\n[data]\nmix = { cats = 1 }", "data.mix must give positive shares"),
-        ("1000", "1000\n[data]\nseed = -1", "seed must be"),
+        ("1000", "1000\nlosses = { pixel = -1 }", "stage.1.losses.pixel: expected float >= 0"),
+        ("1000", "1000\nlearning_rate = [nan, 0]", "stage.1.learning_rate.1: expected float"),
+        ("1000", "1000\n[data]\nmix = { cats = 1 }", "data: mix must give positive shares"),
+        ("1000", "1000\n[data]\nseed = -1", "data.seed: expected int >= 0"),
         ('"paper"', "paper", "not valid TOML"),
         ('"paper"', '"paper"\nversion = 2', "version must be one of 1"),
         ('"paper"', '"paper"\nreceptive_field = 12', "must be one of 10, 16, 70"),
@@ -93,6 +94,31 @@ def test_any_value_for_any_setting_is_taken_or_refused_in_words(name):
         taken += 1
         assert parse_recipe(as_table(changed), name) == changed
     assert 0 < taken < 150
+
+
+def numbers(kind, key=""):
+    """Every number within a type, as (its setting, its own type)."""
+    if isinstance(kind, inspect.DataclassType):
+        return [found for field in kind.fields for found in numbers(field.type, f"{key}.{field.name}".lstrip("."))]
+    if isinstance(kind, inspect.VarTupleType):
+        return numbers(kind.item_type, f"{key}.1")
+    inner = getattr(kind, "types", None) or getattr(kind, "item_types", ())
+    own = [(key, kind)] if isinstance(kind, inspect.IntType | inspect.FloatType) else []
+    return own + [found for part in inner for found in numbers(part, key)]
+
+
+@pytest.mark.parametrize("name", ["fine-tune", "paper", "deeppet"])
+def test_every_number_has_a_limit_that_its_refusal_states(name):
+    recipe = adapt_recipe(read_recipe(name), scanner="mct")
+    parts = {"": Recipe, "network": type(recipe.config), "data": type(recipe.data_config)}
+    keys = [key for part, kind in parts.items() for key, _ in numbers(inspect.type_info(kind), part)]
+    assert len(keys) > 35
+    for key in keys:
+        value = f"[{', '.join(keys.count(key) * ['1e11'])}]" if keys.count(key) > 1 else "100_000_000_000"
+        with pytest.raises(PetganError, match=rf"{key.split('.')[-1]}.*expected (int|float) <= \d"):
+            adapt_recipe(recipe, settings=[f"{key}={value}"])
+    with pytest.raises(PetganError, match=r"`steps`.*from 1 to"):
+        adapt_recipe(recipe, steps=10**11)
 
 
 def test_steps_scale_all_stages():

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,11 +20,9 @@ from petgan.cli.main import app
 from petgan.core.errors import PetganError
 from petgan.networks.weights import load_weights, tensors_sha256
 from petgan.training import run_folder
-from petgan.training.batch import Batch
-from petgan.training.cache import cached
+from petgan.training.data import Batch, cached
 from petgan.training.loop import Trainer
-from petgan.training.recipe import LOSSES
-from petgan.training.recipes import adapt_recipe, open_data, read_recipe
+from petgan.training.recipes import LOSSES, adapt_recipe, open_data, read_recipe
 from petgan.training.run import train
 
 # The process kills itself as it is about to take the given step, with no chance to tidy up.
@@ -74,8 +73,7 @@ def test_a_run_leaves_weights_a_log_and_pictures(site):
     for name in ("samples.png", "curves.png"):
         with Picture.open(site.run / name) as picture:
             assert np.ptp(np.asarray(picture)) > 100
-    training = load_weights(site.run).training
-    assert (training["step"], training["recipe"]["vgg"]) == (12, "vgg")  # and not the folder that it was in
+    assert load_weights(site.run).training["step"] == 12
 
 
 def test_compact_learns(site):
@@ -195,6 +193,42 @@ def test_a_run_is_not_replaced_or_bent_by_accident(site):
         result = petgan(site.compact, "-o", site.run, *options)
         assert (result.exit_code, cause in result.output) == (1, True), result.output
     assert state(site.run) == before
+
+
+def test_weights_and_checkpoints_hold_no_name_of_the_users_and_the_run_still_resumes(site, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_vgg(tmp_path / "Smith_vgg")
+    shutil.copytree(site.run, "Smith_start")
+    shutil.copy(site.compact, "Smith.toml")
+    (tmp_path / "Smith_John").mkdir()
+    Picture.new("L", (9, 9), 200).save("Smith_John/Smith.png")
+    options = ["--images", "Smith_John", "--start-from", "Smith_start", "--set", "vgg=Smith_vgg", "--steps", 2]
+    assert petgan("Smith.toml", "-o", "Smith_run", *options).exit_code == 0
+    shutil.rmtree("Smith_start")
+    assert "Finished" in petgan("-o", "Smith_run", "--resume", "--steps", 3).output
+    run = tmp_path / "Smith_run"
+    assert [file.name for file in run.rglob("*.*") if b"Smith" in file.read_bytes()] == ["run.json"]
+    (run / "run.json").unlink()
+    assert "Give --images or vgg again" in petgan("-o", run, "--resume", "--steps", 4).output
+
+
+@pytest.mark.parametrize("name", ["log.csv", "last.safetensors", "checkpoint.safetensors", "curves.png", "run.json"])
+@pytest.mark.parametrize("option", ["--overwrite", "--resume"])
+def test_a_users_file_with_a_runs_name_is_never_lost(site, tmp_path, name, option):
+    (tmp_path / name).write_text("mine")
+    assert petgan(site.compact, "-o", tmp_path, "--cache", site.cache, option).exit_code == 1
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "mine"}
+
+
+def test_overwrite_replaces_a_run_alone_and_not_while_it_trains(site, tmp_path):
+    shutil.copytree(site.run, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "notes.csv").write_text("mine")
+    command, rivals = [site.compact, "-o", tmp_path, "--cache", site.cache, "--overwrite"], []
+    recipe = adapt_recipe(read_recipe(site.compact), steps=2)
+    train(recipe, tmp_path, overwrite=True, cache=site.cache, progress=lambda _: rivals.append(petgan(*command).output))
+    assert "another run is training here" in rivals[-1]
+    assert (load_weights(tmp_path).training["step"], (tmp_path / "notes.csv").read_text()) == (2, "mine")
+    assert not (tmp_path / "curves.png").exists()
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing_and_soon_stops_the_run(site):

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from petgan.cli.main import app
 from petgan.core.errors import PetganError
+from petgan.io import downloads
 from petgan.networks import sources
 from petgan.networks.presets import build_generator, network_config
 from petgan.networks.weights import load_weights, read_tensors, save_weights, write_tensors
@@ -118,13 +119,13 @@ def test_a_broken_transfer_keeps_nothing_and_can_be_repeated(server, cache, faul
 
 @pytest.mark.parametrize("sha256", [None, "abc123"])
 def test_nothing_is_fetched_without_a_whole_hash(server, sha256):
-    with pytest.raises(PetganError, match=r"--sha256|64 hexadecimal"):
+    with pytest.raises(PetganError, match=r"`sha256`|64 hexadecimal"):
         load_weights(server.url, sha256)
     assert server.requests == 0
 
 
 def test_a_download_past_the_limit_is_stopped(server, cache, monkeypatch):
-    monkeypatch.setattr(sources, "MOST_BYTES", 1000)
+    monkeypatch.setattr(downloads, "MOST_BYTES", 1000)
     with pytest.raises(PetganError, match="at most"):
         load_weights(server.url, server.sha256)
     assert not list(cache.iterdir())
@@ -156,6 +157,16 @@ def test_fetch_list_verify_and_describe(server, file):
     assert "not a shipped name" in petgan("fetch", server.url, "--sha256", server.sha256, "--name", "compact").output
 
 
+def test_a_name_never_takes_the_place_of_a_users_file(server, cache):
+    cache.mkdir()
+    (cache / "site.json").write_text("mine")
+    assert (
+        "in the way" in petgan("fetch", server.url, "--sha256", server.sha256, "--name", "site", "--overwrite").output
+    )
+    assert (cache / "site.json").read_text() == "mine"
+    assert "(no name)" in petgan("list").output
+
+
 def test_the_shipped_weights_are_sound_and_need_no_cache(cache):
     assert load_weights().preset == "compact"
     assert not cache.exists()
@@ -178,8 +189,10 @@ def test_any_flipped_bit_in_the_tensors_and_any_cut_is_refused(file):
     ("change", "cause"),
     [
         ({"version": 2}, "format 2"),
+        ({"input_version": 2}, "trained on version 2 of the network's input.*train again"),
+        ({"network": {"unets": 10**9}}, "network.unets"),
         ({"preset": "other"}, "preset must be"),
-        ({"network": {"widths": [4096, 4096, 4096], "unets": 32}}, "more tensors"),
+        ({"network": {"widths": [4096, 4096, 4096], "unets": 32}}, "does not fit"),
         ({"network": SMALL["compact"] | {"style_width": 8}}, "does not fit"),
     ],
 )

@@ -9,38 +9,25 @@ from typing import Annotated
 
 import typer
 
-from petgan.cli.common import Device, DeviceName, Overwrite, console, progress
+from petgan.cli.common import Device, Out, Overwrite, console, progress
+from petgan.cli.options import with_options
 from petgan.core.errors import PetganError
+from petgan.training.options import DatasetOptions, RecipeChanges
 
-Images = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Your own pictures or volumes, as a source.")]
+_RECIPE = "A TOML file, or compact, fine-tune, paper, paper-narrow, conditional-gan or deeppet. --resume needs none."
 _SHOWN = {"pixel": "pixel loss", "validation_pixel": "validation", "validation_ssim": "SSIM"}
 
 
+@with_options
 def train(
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="RUN", help="The run's folder.")],
-    recipe: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[RECIPE]",
-            help="A TOML file, or compact, fine-tune, paper, paper-narrow, conditional-gan or deeppet. "
-            "With --resume it may be left out.",
-        ),
-    ] = None,
+    output: Out,
+    changes: RecipeChanges,
+    recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help=_RECIPE)] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the run's checkpoint.")] = False,
-    scanner: Annotated[
-        str | None, typer.Option(metavar="HEADER|NAME", help="Simulate only the scanner that wrote this header.")
-    ] = None,
-    psf_fwhm: Annotated[float | None, typer.Option(metavar="MM", help="That scanner's resolution.")] = None,
-    images: Images = None,
-    start_from: Annotated[str | None, typer.Option(metavar="WEIGHTS", help="Weights to begin with.")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Scale the stages to so many steps in all.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in network.width=16.")
-    ] = None,
     cache: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Where simulated examples are kept. Default: RUN/data.")
+        Path | None, typer.Option(metavar="FOLDER", help="For simulated examples. Default: OUT/data.")
     ] = None,
-    device: Device = DeviceName.AUTO,
+    device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Train or fine-tune a network from a recipe. Ctrl-C saves a checkpoint and stops."""
@@ -51,15 +38,7 @@ def train(
     from petgan.training.run_folder import read_checkpoint
 
     plan = read_checkpoint(output).recipe if recipe is None else recipes.read_recipe(recipe)
-    plan = recipes.adapt_recipe(
-        plan,
-        settings=settings or (),
-        scanner=scanner,
-        psf_fwhm_mm=psf_fwhm,
-        images=images,
-        start_from=start_from,
-        steps=steps,
-    )
+    plan = recipes.adapt_recipe(plan, **changes.given())
     leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks for all
 
     def report(row: dict[str, float]) -> None:
@@ -75,7 +54,7 @@ def train(
             resume=resume,
             overwrite=overwrite,
             cache=cache,
-            device=device.value,
+            device=device,
             report=report,
             note=console.print,
             progress=advance,
@@ -88,29 +67,17 @@ def train(
         raise typer.Exit(130)
 
 
-def dataset(
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The set's folder.")],
-    count: Annotated[int, typer.Option(metavar="N", help="How many images.")] = 200,
-    generator: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="fractal, sheets, shapes, inserts (the default four), brain, sources, points, edges or imaged.",
-        ),
-    ] = None,
-    images: Images = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same set.")] = 0,
-    overwrite: Overwrite = False,
-) -> None:
+@with_options
+def dataset(output: Out, options: DatasetOptions, overwrite: Overwrite = False) -> None:
     """Build a set of training images, and measure its entropy, symmetry, contrast and fractal dimension."""
     from petgan.training.dataset import build_dataset
 
     with progress("Drawing") as advance:
-        summary = build_dataset(output, count, generator or (), images, seed, overwrite, advance)
+        summary = build_dataset(output, overwrite=overwrite, progress=advance, **options.given())
     console.print(f"{'mean (SD)':<10}", *(f"{name:>18}" for name in summary["all"]))
     for source, measures in summary.items():
         console.print(f"{source:<10}", *(f"{f'{mean:.2f} ({spread:.2f})':>18}" for mean, spread in measures.values()))
-    console.print(f"Wrote {count} images to {output}. Train on them with: --images {output / 'images'}")
+    console.print(f"Wrote {options.count} images to {output}. Train on them with: --images {output / 'images'}")
 
 
 def register(app: typer.Typer) -> None:

@@ -23,7 +23,8 @@ Sha256 = Annotated[str | None, typer.Option("--sha256", help="The file's SHA-256
 @weights.command("list")
 def list_weights() -> None:
     """Show the shipped and the downloaded weights."""
-    from petgan.networks.sources import DEFAULT, cache_folder, cached_weights, shipped_weights
+    from petgan.io.downloads import cache_folder
+    from petgan.networks.sources import DEFAULT, cached_weights, shipped_weights
 
     rows = [(name, path, "default" if name == DEFAULT else "shipped") for name, path in shipped_weights().items()]
     rows += [(", ".join(names) or "(no name)", path, "downloaded") for path, names in cached_weights()]
@@ -40,7 +41,8 @@ def fetch(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Take the name from other weights.")] = False,
 ) -> None:
     """Download weights into the cache, and check them."""
-    from petgan.networks.sources import is_remote, name_download, name_record
+    from petgan.io.downloads import is_remote
+    from petgan.networks.sources import name_download, name_record
 
     if not is_remote(url):
         raise PetganError(f"{url}: is not a URL or a DOI. Weights on this computer need no fetching: use --weights.")

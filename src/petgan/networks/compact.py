@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv3d, conv_transpose3d
+
+from petgan.networks.configuration import Depth, Width
 
 CHANNELS, NOISE_CHANNEL = 5, 3
 CONDITIONS = 9
@@ -24,13 +27,13 @@ Size = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class CompactConfig:
-    widths: tuple[int, int, int] = (64, 96, 96)  # of each U-Net's three levels
-    unets: int = 2
-    style_width: int = 32
-    style_blocks: int = 3
+    widths: tuple[Width, Width, Width] = (64, 96, 96)  # of each U-Net's three levels
+    unets: Depth = 2
+    style_width: Width = 32
+    style_blocks: Depth = 3
     style: bool = True
-    modules: int = 2
-    latent: int = 1024
+    modules: Literal[1, 2] = 2
+    latent: Width = 1024
 
 
 # Features are stored with channels innermost, the layout that CPUs and tensor cores want.

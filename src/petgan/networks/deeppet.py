@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+
+from petgan.networks.configuration import Width
 
 # Each level's multiple of the width, with its kernels or its number of 3 x 3 layers.
 _ENCODER = ((1, (7, 7)), (2, (5, 5, 5)), (4, (5, 5, 3)), (8, (3, 3, 3)), (16, (3, 3, 3)))
@@ -16,9 +18,9 @@ _DECODER = ((8, 3), (4, 3), (2, 3), (1, 2))
 
 @dataclass(frozen=True)
 class DeepPetConfig:
-    width: int = 32
-    modules: Literal[1] = 1
-    latent: Literal[1] = 1  # unused
+    width: Width = 32
+    modules: ClassVar[int] = 1
+    latent: ClassVar[int] = 0
 
 
 class DeepPet(nn.Module):

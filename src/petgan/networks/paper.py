@@ -1,26 +1,31 @@
-"""The Modular GAN's generators, layer for layer as in sections 2.1.1 and 2.1.2 of Vashistha et al. (2024)."""
+"""The Modular GAN's networks, layer for layer as in section 2.1 of Vashistha et al. (2024)."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import group_norm
 
-from petgan.networks.blocks import AdaIN, FCBlock, down, instance_norm, level, up
+from petgan.networks.configuration import Depth, Width
 
 _CHANNELS = 3  # the paper repeats its grey images three times
+ReceptiveField = Literal[10, 16, 70]
+# The strides of the hidden 4 x 4 layers, and the last layer's kernel. 16 and 70 are pix2pix's.
+_LAYOUTS = {10: ((2, 2), 1), 16: ((2, 1), 4), 70: ((2, 2, 2, 1), 4)}
 
 
 @dataclass(frozen=True)
 class PaperConfig:
-    width: int = 64  # filters in the first layer; all others are multiples of it
-    unets: int = 3
-    modules: int = 2
+    width: Width = 64  # filters in the first layer; all others are multiples of it
+    unets: Depth = 3
+    modules: Literal[1, 2] = 2
     style: bool = True
-    adain_blocks: int = 3
-    latent: int = 1024
+    adain_blocks: Depth = 3
+    latent: Width = 1024
 
 
 class UNet(nn.Module):
@@ -67,6 +72,26 @@ class CEncoder(nn.Module):
         for block in self.residual:
             features = torch.cat([encoded, block(features)], 1)
         return features
+
+
+class FCBlock(nn.Sequential):
+    """The mapping network, from the latent to the style."""
+
+    def __init__(self, latent: int, width: int) -> None:
+        layers = ((nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU()) for inputs in (latent, width, width))
+        super().__init__(*(part for layer in layers for part in layer))
+
+
+class AdaIN(nn.Module):
+    """Instance normalisation whose scale and shift come from the style."""
+
+    def __init__(self, channels: int, style_width: int) -> None:
+        super().__init__()
+        self.affine = nn.Linear(style_width, 2 * channels)
+
+    def forward(self, features: Tensor, style: Tensor) -> Tensor:
+        scale, shift = self.affine(style)[..., None, None].chunk(2, 1)
+        return group_norm(features, features.shape[1]) * (1 + scale) + shift
 
 
 class AdaINBlock(nn.Module):
@@ -129,6 +154,45 @@ class PaperGenerator(nn.Module):
             return coarse[:, None], coarse[:, None]
         refined = self.module2(_repeated(coarse), latent).float().mean(1, keepdim=True)
         return coarse[:, None], refined[:, None]
+
+
+class PatchDiscriminator(nn.Module):
+    """The conditional PatchGAN, which every preset trains against."""
+
+    def __init__(self, receptive_field: ReceptiveField = 10, width: int = 64) -> None:
+        super().__init__()
+        strides, kernel = _LAYOUTS[receptive_field]
+        widths = [2, *(width * 2**level for level in range(len(strides)))]
+        self.hidden = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(a, b, 4, stride, 1, bias=False), instance_norm(b), nn.LeakyReLU(0.2, True))
+            for a, b, stride in zip(widths, widths[1:], strides, strict=False)
+        )
+        self.verdict = nn.Conv2d(widths[-1], 1, kernel, 1, (kernel - 1) // 2)
+
+    def forward(self, source: Tensor, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Each patch's logit of being real, given the module's input `source`; and the hidden layers' features."""
+        features = [torch.cat([source, image], 1).contiguous(memory_format=torch.channels_last)]
+        for layer in self.hidden:
+            features.append(layer(features[-1]))
+        return self.verdict(features[-1]).float(), features[1:]
+
+
+def instance_norm(channels: int) -> nn.Module:
+    """With one group for each channel. Unlike InstanceNorm2d, it keeps the channels-last layout."""
+    return nn.GroupNorm(channels, channels)
+
+
+def level(inputs: int, outputs: int, bias: bool = False) -> nn.Module:
+    """Stride 1, padded to keep the size."""
+    return nn.Sequential(nn.ZeroPad2d((1, 2, 1, 2)), nn.Conv2d(inputs, outputs, 4, bias=bias))
+
+
+def down(inputs: int, outputs: int, bias: bool = False) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, 4, 2, 1, bias=bias)
+
+
+def up(inputs: int, outputs: int, bias: bool = False) -> nn.Module:
+    return nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=bias)
 
 
 def _rectified(layer: nn.Module, channels: int) -> nn.Module:

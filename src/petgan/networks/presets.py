@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from petgan.networks.compact import CompactConfig, CompactGenerator
-from petgan.networks.configuration import from_table, require
+from petgan.networks.configuration import from_table
 from petgan.networks.deeppet import DeepPet, DeepPetConfig
 from petgan.networks.paper import PaperConfig, PaperGenerator
 
 Generator = CompactGenerator | PaperGenerator | DeepPet
 NetworkConfig = CompactConfig | PaperConfig | DeepPetConfig
+Preset = Literal["compact", "paper", "deeppet"]
 
 PRESETS: dict[str, tuple[Any, Any]] = {
     "compact": (CompactConfig, CompactGenerator),
     "paper": (PaperConfig, PaperGenerator),
     "deeppet": (DeepPetConfig, DeepPet),
 }
+# Of what `recon` hands to each network. Raise it with any change there that trained weights would notice.
+INPUT_VERSIONS = {"compact": 1, "paper": 1, "deeppet": 1}
 
 
-def network_config(preset: object, table: object) -> NetworkConfig:
+def network_config(preset: str, table: dict[str, Any]) -> NetworkConfig:
     """Raises ValueError, naming the key."""
-    if not isinstance(preset, str) or preset not in PRESETS:
-        raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r:.40}")
+    if preset == "deeppet":  # stored files state these two, which are fixed
+        table = {key: value for key, value in table.items() if (key, value) not in (("modules", 1), ("latent", 1))}
     config: NetworkConfig = from_table(PRESETS[preset][0], table, "network")
-    require(config, 1, 4096, *(name for name, value in vars(config).items() if type(value) in (int, tuple)))
-    require(config, 1, 32, *(name for name in vars(config) if name.endswith(("unets", "blocks"))))
-    require(config, 1, 2, "modules")
     return config
 
 

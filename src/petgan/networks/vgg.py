@@ -12,8 +12,9 @@ from torch.nn.functional import max_pool2d
 
 from petgan.core.errors import PetganError
 
+PUBLIC_VGGS = ("timm/vgg19.tv_in1k", "timm/vgg16.tv_in1k")
 _FILE = "model.safetensors"
-_REMEDY = f'Set vgg in the recipe to "timm/vgg19.tv_in1k", "timm/vgg16.tv_in1k", or a folder with their {_FILE}.'
+_REMEDY = f"Set vgg in the recipe to {', '.join(PUBLIC_VGGS)}, or a folder with their {_FILE}."
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -53,17 +54,13 @@ def _locate(source: str) -> Path:
         raise PetganError(f"{path}: no such file. {_REMEDY}")
     try:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    except ImportError:
-        raise PetganError(
-            f"{source}: fetching VGG weights needs huggingface_hub. Run: pip install huggingface_hub"
-        ) from None
-    try:
+
         cached = try_to_load_from_cache(source, _FILE)
         return Path(cached if isinstance(cached, str) else hf_hub_download(source, _FILE))
+    except ImportError:
+        raise PetganError(f"{source}: fetching it needs huggingface_hub. Run: pip install huggingface_hub") from None
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise PetganError(
-            f"{source}: could not be fetched from Hugging Face ({type(error).__name__}). {_REMEDY}"
-        ) from None
+        raise PetganError(f"{source}: Hugging Face did not give it ({type(error).__name__}). {_REMEDY}") from None
 
 
 def _read_blocks(path: Path, depth: int) -> list[list[nn.Conv2d]]:

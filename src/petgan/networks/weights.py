@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from petgan.core.errors import PetganError
-from petgan.networks.presets import Generator, NetworkConfig, build_generator, network_config, preset_of
+from petgan.core.progress import Progress
+from petgan.networks.presets import (
+    INPUT_VERSIONS,
+    PRESETS,
+    Generator,
+    NetworkConfig,
+    build_generator,
+    network_config,
+    preset_of,
+)
 from petgan.networks.sources import locate
 
 FORMAT_VERSION = 1
@@ -40,27 +47,39 @@ def load_weights(
     spec: str | Path | None = None,
     sha256: str | None = None,
     device: str = "cpu",
-    progress: Callable[[float], None] | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """`spec` is a name, a file, a run folder, or a URL or DOI with its `sha256`. None means the shipped weights."""
     path, name, digest = locate(spec, sha256, progress)
     header, tensors = read_tensors(path, _KEY, FORMAT_VERSION)
+    preset, network = str(header.get("preset")), header.get("network")
     try:
-        config = network_config(header.get("preset"), header.get("network"))
-        with _Outline(len(tensors)):
-            generator = build_generator(config)
+        if preset not in PRESETS or not isinstance(network, dict):
+            raise ValueError(f"preset must be one of {', '.join(PRESETS)}, with a network")
+        check_input_version(path, header, preset)
+        generator = outline(network_config(preset, network))
         _check_tensors(tensors, generator, header.get("tensors_sha256"))
     except ValueError as error:
         raise PetganError(f"{path}: the weights are damaged: {error}. {_REMEDY}") from None
     generator.load_state_dict({key: t.to(device, torch.float32, copy=True) for key, t in tensors.items()}, assign=True)
     generator.eval().requires_grad_(False)
     training = header.get("training")
-    return Model(generator, preset_of(config), config, name, digest, training if isinstance(training, dict) else {})
+    return Model(generator, preset, generator.config, name, digest, training if isinstance(training, dict) else {})
 
 
-def count_parameters(config: NetworkConfig) -> int:
-    with _Outline(math.inf):
-        return sum(parameter.numel() for parameter in build_generator(config).parameters())
+def outline(config: NetworkConfig) -> Generator:
+    """The network's shapes alone: no memory and no random numbers, however large a file claims it to be."""
+    with torch.device("meta"):
+        return build_generator(config)
+
+
+def check_input_version(path: Path, header: Mapping[str, Any], preset: str) -> None:
+    """A network gives a plausible but wrong image from an input that it was not trained on."""
+    if (trained := header.get("input_version", 1)) != INPUT_VERSIONS[preset]:
+        raise PetganError(
+            f"{path}: was trained on version {trained!r:.20} of the network's input, and this petgan makes version "
+            f"{INPUT_VERSIONS[preset]}. Use the petgan that trained it, or train again with this one."
+        )
 
 
 def save_weights(
@@ -80,8 +99,8 @@ def save_weights(
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("module2.")}
     header = {
         "preset": preset_of(generator.config),
+        "input_version": INPUT_VERSIONS[preset_of(generator.config)],
         "network": network,
-        "tensors_sha256": tensors_sha256(tensors),
         "training": dict(training or {}),
     }
     write_tensors(path, _KEY, FORMAT_VERSION, header, tensors)
@@ -91,8 +110,9 @@ def write_tensors(path: Path, kind: str, version: int, header: Mapping[str, Any]
     """The file is on the disk when this returns, so that a power cut cannot leave a name without its contents."""
     path.touch()
     mode = path.stat().st_mode
+    header = {"version": version, **header, "tensors_sha256": tensors_sha256(tensors)}
     try:
-        save_file(tensors, path, {kind: json.dumps({"version": version, **header})})
+        save_file(tensors, path, {kind: json.dumps(header)})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)  # safetensors makes its files private
@@ -138,22 +158,3 @@ def _check_tensors(tensors: Mapping[str, Tensor], generator: Generator, digest: 
             raise ValueError(f"tensor {key} holds values that are not finite floating-point numbers")
     if tensors_sha256(tensors) != digest:
         raise ValueError("the tensors do not match the checksum that was saved with them")
-
-
-class _Outline(TorchFunctionMode):
-    """Builds a network's shapes alone: no memory and no random numbers, however large a file claims it to be."""
-
-    def __init__(self, most_tensors: float) -> None:
-        super().__init__()
-        self.left = most_tensors
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in ("empty", "zeros", "ones"):
-            self.left -= 1
-            if self.left < 0:
-                raise ValueError("the network that the file describes has more tensors than the file")
-            kwargs = kwargs | {"device": "meta"}
-        elif name.endswith(("uniform_", "normal_")):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs)

@@ -4,62 +4,46 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
+from msgspec import Meta
 from numpy.random import Generator
 
-from petgan.core.errors import PetganError
-from petgan.core.geometry import Array, SinogramGeometry
-from petgan.training.batch import Batch
-from petgan.training.cache import cached, folder_for
-from petgan.training.phantoms import check_mix, choose
-from petgan.training.scans import PhantomSource, Setup, level_weight, random_setup, simulate_example
+from petgan.core.geometry import Array
+from petgan.networks.presets import INPUT_VERSIONS
+from petgan.training.data import Batch, Count, DataConfig, Mix, Resolution, cached, folder_for
+from petgan.training.phantoms import PhantomSource
+from petgan.training.scans import Setup, level_weight, random_setup, simulate_example
 
-CACHE_VERSION = 1
+CACHE_VERSION = 1, INPUT_VERSIONS["compact"]
 _VALIDATION, _TRAINING, _BATCHES = range(3)
 # (planes, side, chance): deep and wide patches show the generator the context that whole volumes have.
 _PATCHES = ((16, 56, 0.58), (22, 48, 0.2), (16, 88, 0.1), (8, 64, 0.12))
+_MIX = {"brain": 0.65, "inserts": 0.16, "shapes": 0.08, "fractal": 0.03, "sheets": 0.02, "sources": 0.06}
 
 
-def _default_mix() -> dict[str, float]:
-    return {"brain": 0.65, "inserts": 0.16, "shapes": 0.08, "fractal": 0.03, "sheets": 0.02, "sources": 0.06}
-
-
-@dataclass(frozen=True)
-class CompactDataConfig:
-    seed: int = 0
-    mix: dict[str, float] = field(default_factory=_default_mix)  # the share of each generator
-    later_mix: dict[str, float] | None = None  # takes its place from example number `later_from`
-    later_from: int = 0
-    batch_voxels: int = 150_000
-    first_examples: int = 60  # in use at the first step
-    steps_per_example: float = 16  # how often another joins them
-    window: int = 500  # batches come from this many of the newest
-    validation_examples: int = 24
-    geometry: SinogramGeometry | None = None  # these two fix the scanner
-    psf_fwhm_mm: float | None = None
-    extra: PhantomSource | None = None  # a user's own objects
-    extra_share: float = 0.3
-
-    def __post_init__(self) -> None:
-        check_mix("mix", self.mix)
-        if self.later_mix is not None:
-            check_mix("later_mix", self.later_mix)
-        if (
-            min(self.batch_voxels, self.first_examples, self.steps_per_example, self.window, self.validation_examples)
-            <= 0
-        ):
-            raise PetganError("The sizes and counts under [data] must be positive.")
+@dataclass(frozen=True, kw_only=True)
+class CompactDataConfig(DataConfig):
+    mix: Mix = field(default_factory=_MIX.copy)
+    later_mix: Mix | None = None  # takes its place from example number `later_from`
+    later_from: Annotated[int, Meta(ge=0, le=10**8)] = 0
+    batch_voxels: Annotated[int, Meta(ge=1, le=20_000_000)] = 150_000
+    first_examples: Count = 60  # in use at the first step
+    steps_per_example: Annotated[float, Meta(ge=1e-3, le=1e9)] = 16  # how often another joins them
+    window: Count = 500  # batches come from this many of the newest
+    validation_examples: Annotated[int, Meta(ge=1, le=1024)] = 24
+    psf_fwhm_mm: Resolution | None = None
 
 
 class CompactData:
     """Each example is a function of the seed and its number, and each batch of the seed, step and rank."""
 
-    def __init__(self, config: CompactDataConfig, cache_folder: Path) -> None:
-        self._config = config
+    def __init__(self, config: CompactDataConfig, cache_folder: Path, own: PhantomSource | None = None) -> None:
+        self._config, self._own = config, own
         identity = (CACHE_VERSION, config.seed, sorted(config.mix.items()), config.geometry, config.psf_fwhm_mm)
-        extra = None if config.extra is None else config.extra_share
+        extra = own and config.extra_share
         self._folder = cache_folder / folder_for((identity, extra))
         self._later_folder = cache_folder / folder_for((identity, extra, config.later_mix))
 
@@ -97,13 +81,10 @@ class CompactData:
             folder, mix = self._later_folder, config.later_mix
         return cached(folder / f"{part}-{number:06}.npy", lambda: self._simulate(part, number, mix))[0]
 
-    def _simulate(self, part: int, number: int, mix: dict[str, float]) -> np.ndarray:
-        config, (setup, rng) = self._config, self._setup(part, number)
-        source = choose(mix, rng)
-        if config.extra is not None and rng.random() < config.extra_share:
-            source = config.extra
+    def _simulate(self, part: int, number: int, mix: Mix) -> np.ndarray:
+        setup, rng = self._setup(part, number)
         with torch.autocast("cpu", enabled=False):
-            example = simulate_example(setup, source, rng)
+            example = simulate_example(setup, self._config.source(mix, self._own, rng), rng)
         layout = [
             ("volumes", "f2", example.volumes.shape),
             ("conditions", "f4", example.conditions.shape),
@@ -113,7 +94,7 @@ class CompactData:
 
 
 def _patch(volumes: Array, planes: int, side: int, rng: Generator) -> Array:
-    """A flipped and turned patch around a random active voxel."""
+    """A flipped and transposed patch around a random active voxel."""
     shape, size = np.array(volumes.shape[1:]), np.array([planes, side, side])
     tries = rng.integers(shape, size=(30, 3))
     active = volumes[-1][tuple(tries.T)] > 0.1

@@ -16,13 +16,12 @@ from torch import Tensor, nn
 
 from petgan.core.errors import PetganError
 from petgan.networks.compact import NOISE_CHANNEL, CompactGenerator, fixed_latent
-from petgan.networks.discriminator import PatchDiscriminator
-from petgan.networks.paper import PaperGenerator
+from petgan.networks.paper import PaperGenerator, PatchDiscriminator
 from petgan.networks.presets import Generator, build_generator
 from petgan.networks.vgg import VggFeatures
 from petgan.training import losses, processes
-from petgan.training.batch import Batch
-from petgan.training.recipe import LossWeights, Recipe, Stage
+from petgan.training.data import Batch
+from petgan.training.recipes import LossWeights, Recipe, Stage
 
 _MOST_FAILURES = 20  # steps in a row with a gradient that is not finite
 _UNTRAINED = "untrained/module2"
@@ -62,7 +61,7 @@ class Trainer:
         """Take one step. Returns the unweighted losses that were in use, and the gradient's norm."""
         try:
             return self._advance(batch)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, MemoryError):
             raise PetganError(
                 f"{self.device}: out of memory. Lower data.batch (data.batch_voxels for compact) or planes_per_step."
             ) from None
@@ -241,7 +240,7 @@ def has_bfloat16(device: str) -> bool:
     """Whether the device computes in bfloat16 natively; emulating it is slower than float32."""
     if device.startswith("cuda"):
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _optimisers(generator: Generator, recipe: Recipe) -> dict[str, torch.optim.Optimizer]:

@@ -5,7 +5,7 @@ Each generator takes voxel centres and a random generator, and gives a `Phantom`
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,9 @@ from petgan.simulation.fields import Axes, open_grid, random_field, random_turn
 class Phantom:
     activity: Array  # (z, y, x)
     density: Array  # attenuation relative to water
+
+
+PhantomSource = Callable[[Axes, Generator], Phantom]
 
 
 def log_uniform(rng: Generator, low: float, high: float) -> float:
@@ -153,21 +156,10 @@ def imaged(axes: Axes, rng: Generator) -> Phantom:
     return Phantom(activity, sharp.density)
 
 
-GENERATORS: dict[str, Callable[[Axes, Generator], Phantom]] = {
+GENERATORS: dict[str, PhantomSource] = {
     generator.__name__: generator
     for generator in (brain, inserts, shapes, fractal, sheets, sources, points, edges, imaged)
 }
-
-
-def check_mix(name: str, mix: Mapping[str, float]) -> None:
-    """Raises ValueError, naming the setting."""
-    if mix.keys() - GENERATORS.keys() or not any(mix.values()) or min(mix.values()) < 0:
-        raise ValueError(f"{name} must give positive shares to some of: {', '.join(GENERATORS)}")
-
-
-def choose(mix: Mapping[str, float], rng: Generator) -> Callable[[Axes, Generator], Phantom]:
-    shares = np.array(list(mix.values()))
-    return GENERATORS[str(rng.choice(list(mix), p=shares / shares.sum()))]
 
 
 def _body(axes: Axes, rng: Generator) -> Tensor:

@@ -6,52 +6,40 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
+from msgspec import Meta
 from numpy.random import Generator
 
 from petgan.core.geometry import Array, SinogramGeometry, centres_mm
-from petgan.networks.configuration import require
+from petgan.networks.presets import INPUT_VERSIONS
 from petgan.operators.blur import blur
 from petgan.operators.reorganisation import SIZE
 from petgan.recon.direct import network_input
 from petgan.simulation.acquisition import Protocol, acquire
-from petgan.training.batch import Batch
-from petgan.training.cache import cached, folder_for
-from petgan.training.phantoms import brain, check_mix, choose, log_uniform
-from petgan.training.scans import PhantomSource
+from petgan.training.data import Batch, Count, DataConfig, Mix, Resolution, Share, cached, folder_for
+from petgan.training.phantoms import PhantomSource, brain, log_uniform
 
-CACHE_VERSION = 1
+CACHE_VERSION = 1, INPUT_VERSIONS["paper"]
 _OBJECTS, _BRAINS, _BATCHES, _VALIDATION = 0, 1, 2, 10
 _GROUP = 32  # pairs that share a scanner, a field and a count level, and so one projector
 _PLANES, _PLANE_MM = 4, 7.0  # cut from each object
+NON_CLINICAL_MIX = {"fractal": 0.3, "sheets": 0.25, "shapes": 0.3, "inserts": 0.15}
+_Trues = Annotated[float, Meta(ge=1, le=1e9)]
 
 
-def non_clinical_mix() -> dict[str, float]:
-    return {"fractal": 0.3, "sheets": 0.25, "shapes": 0.3, "inserts": 0.15}
-
-
-@dataclass(frozen=True)
-class PlaneDataConfig:
-    seed: int = 0
-    mix: dict[str, float] = field(default_factory=non_clinical_mix)  # the share of each generator
-    brain_share: float = 0.5  # of atlas brains, in every stage that trains Module 2
-    examples: int = 13_000  # pairs from the mix; there are as many of brains
-    batch: int = 4
-    trues_per_plane: tuple[float, float] = (1e5, 1e7)
-    noise_free_share: float = 0.2
-    validation_examples: int = 64
-    geometry: SinogramGeometry | None = None
-    psf_fwhm_mm: float = 0.0
-    extra: PhantomSource | None = None  # a user's own objects
-    extra_share: float = 0.3
-
-    def __post_init__(self) -> None:
-        check_mix("mix", self.mix)
-        require(self, 0, 1, "brain_share", "noise_free_share", "extra_share")
-        require(self, 1, 1e9, "examples", "trues_per_plane")
-        require(self, 1, 4096, "batch", "validation_examples")
+@dataclass(frozen=True, kw_only=True)
+class PlaneDataConfig(DataConfig):
+    mix: Mix = field(default_factory=NON_CLINICAL_MIX.copy)
+    brain_share: Share = 0.5  # of atlas brains, in every stage that trains Module 2
+    examples: Count = 13_000  # pairs from the mix; there are as many of brains
+    batch: Annotated[int, Meta(ge=1, le=1024)] = 4
+    trues_per_plane: tuple[_Trues, _Trues] = (1e5, 1e7)
+    noise_free_share: Share = 0.2
+    validation_examples: Annotated[int, Meta(ge=1, le=1024)] = 64
+    psf_fwhm_mm: Resolution = 0.0
 
 
 def cut_planes(source: PhantomSource, half_width_mm: float, rng: Generator) -> Array:
@@ -69,10 +57,16 @@ def cut_planes(source: PhantomSource, half_width_mm: float, rng: Generator) -> A
 class PlaneData:
     """`trains_module2` tells from the step whether brains join the non-clinical images, as in the paper."""
 
-    def __init__(self, config: PlaneDataConfig, cache_folder: Path, trains_module2: Callable[[int], bool]) -> None:
-        self._config, self._trains_module2 = config, trains_module2
+    def __init__(
+        self,
+        config: PlaneDataConfig,
+        cache_folder: Path,
+        trains_module2: Callable[[int], bool],
+        own: PhantomSource | None = None,
+    ) -> None:
+        self._config, self._trains_module2, self._own = config, trains_module2, own
         simulated = ("seed", "mix", "trues_per_plane", "noise_free_share", "geometry", "psf_fwhm_mm")
-        identity = CACHE_VERSION, [getattr(config, name) for name in simulated], config.extra and config.extra_share
+        identity = CACHE_VERSION, [getattr(config, name) for name in simulated], own and config.extra_share
         self._folder = cache_folder / f"planes-{folder_for(identity)}"
 
     def batch(self, step: int, rank: int = 0) -> Batch:
@@ -101,26 +95,21 @@ class PlaneData:
         config, half_width_mm = self._config, rng.uniform(100, 140) if rng.random() < 0.9 else rng.uniform(70, 100)
         pixel_mm, planes = 2 * half_width_mm / SIZE, list[Array]()
         while len(planes) < _GROUP:
-            source = brain if brains else choose(config.mix, rng)
-            if config.extra is not None and not brains and rng.random() < config.extra_share:
-                source = config.extra
+            source = brain if brains else config.source(config.mix, self._own, rng)
             planes += list(cut_planes(source, half_width_mm, rng))
         images = np.stack(planes)[rng.permutation(len(planes))[:_GROUP]]
         bin_mm = pixel_mm * rng.uniform(1, 2.2)
         geometry = config.geometry or SinogramGeometry(1, int(rng.integers(128, 200)), int(290 / bin_mm), 1, bin_mm)
         geometry = replace(geometry, planes=_GROUP, first_view_rad=0.0)
-        trues = (
-            None
-            if rng.random() < config.noise_free_share
-            else _GROUP * log_uniform(rng, *sorted(config.trues_per_plane))
-        )
+        noisy = rng.random() >= config.noise_free_share
+        trues = _GROUP * log_uniform(rng, *sorted(config.trues_per_plane)) if noisy else None
         blurred = blur(images, config.psf_fwhm_mm, (math.inf, pixel_mm, pixel_mm))
         lines = acquire(blurred, pixel_mm, Protocol(geometry, trues=trues), rng).sinogram.corrected
         return np.stack([network_input(lines, geometry, half_width_mm), 2 * images - 1], 1, dtype=np.float16)
 
 
 def mirror(sinogram: Array, image: Array, across: bool, down: bool, diagonal: bool) -> tuple[Array, Array]:
-    """Mirroring an image only reorders the angles of its whole-turn sinogram."""
+    """Mirroring an image only reorders the angles of its 360-degree sinogram."""
     for wanted, angle, flip in (
         (across, SIZE // 2, np.fliplr),
         (down, 0, np.flipud),

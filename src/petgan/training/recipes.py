@@ -1,28 +1,134 @@
-"""Reading a recipe, changing it from the command line, and opening the data that it describes."""
+"""A recipe: the network, the data and the schedule of one training run."""
 
 from __future__ import annotations
 
 import json
 import tomllib
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from petgan.core.errors import PetganError
 from petgan.core.scanners import SCANNERS, known_scanner
 from petgan.io.images.folder import open_image_folder
 from petgan.io.scans.sinogram_files import describe
-from petgan.networks.configuration import from_table, require
-from petgan.training.batch import Data
+from petgan.io.tables import read_text
+from petgan.networks.configuration import from_table
+from petgan.networks.paper import ReceptiveField
+from petgan.networks.presets import NetworkConfig, Preset, network_config
+from petgan.networks.vgg import PUBLIC_VGGS
 from petgan.training.compact_data import CompactData, CompactDataConfig
+from petgan.training.data import Count, Data, DataConfig, Seed, Share
+from petgan.training.options import RecipeChanges
 from petgan.training.plane_data import PlaneData, PlaneDataConfig
-from petgan.training.recipe import Recipe
 from petgan.training.user_images import UserImages
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _FOLDERS = (_PACKAGE / "data" / "recipes", _PACKAGE.parents[1] / "recipes")  # in a wheel, and in a checkout
 _MOST_BYTES = 10**6
+_Weight = Annotated[float, Meta(ge=0, le=1e9)]
+_Multiple = Annotated[float, Meta(ge=0, le=100)]
+_Decay = Annotated[float, Meta(ge=0, le=0.999999)]
+
+
+@dataclass(frozen=True)
+class LossWeights:
+    adversarial: _Weight = 0.0
+    pixel: _Weight = 0.0
+    feature: _Weight = 0.0  # the discriminator's hidden layers
+    style: _Weight = 0.0  # VGG
+    content: _Weight = 0.0  # VGG
+    ssim: _Weight = 0.0
+
+    def __post_init__(self) -> None:
+        if not any(vars(self).values()):
+            raise ValueError("pixel, or another loss, must have a weight above 0")
+
+    @property
+    def need_discriminator(self) -> bool:
+        return bool(self.adversarial or self.feature)
+
+    @property
+    def need_vgg(self) -> bool:
+        return bool(self.style or self.content)
+
+
+LOSSES = tuple(loss.name for loss in fields(LossWeights))
+PAPER_LOSSES = LossWeights(adversarial=1, pixel=1, feature=10, style=1e-4, content=1e-4, ssim=5)
+
+
+@dataclass(frozen=True)
+class Stage:
+    steps: Count
+    learning_rate: tuple[Share, Share] = (2e-4, 2e-4)  # at the stage's start and at its end
+    losses: LossWeights = PAPER_LOSSES  # on the last module that is trained
+    train: Literal["both", "module1", "module2"] = "both"
+    coarse_share: Share = 0.0  # of the pixel loss, on Module 1's image, when both are trained
+    overshoot_share: _Multiple = 0.0  # of the pixel loss, added for ringing and false spots; compact only
+    overshoot_fade: _Multiple = 0.0  # that share is halved where the signal is this many times the noise
+    discriminator_learning_rate: Share = 2e-4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    preset: Preset
+    stage: Annotated[tuple[Stage, ...], Meta(max_length=1000)]
+    version: Literal[1] = 1
+    network: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    seed: Seed = 0  # of the first weights, the latents and the planes drawn; the data have their own
+    start_from: str | None = None  # weights: a name or a file
+    images: str | None = None  # a folder of the user's own
+    optimiser: Literal["adamw", "muon"] = "adamw"
+    betas: tuple[_Decay, _Decay] = (0.9, 0.99)  # AdamW's
+    momentum: _Decay = 0.95  # Muon's
+    weight_decay: _Weight = 0.0
+    clip_norm: _Weight = 1.0  # of the generator's gradient; 0 for none
+    average_decay: _Decay = 0.999  # of the moving average, which is what is validated and exported
+    precision: Literal["mixed", "float32"] = "mixed"
+    storage: Literal["float32", "float16"] = "float32"
+    pixel_norm: Literal[1, 2] = 2
+    planes_per_step: Annotated[int, Meta(ge=1, le=4096)] = 4  # that all losses but the pixel loss see
+    receptive_field: ReceptiveField = 10
+    discriminator_width: Annotated[int, Meta(ge=1, le=512)] = 64
+    vgg: str = PUBLIC_VGGS[0]
+    vgg_depth: Literal[1, 2, 3, 4, 5] = 5
+    log_every: Count = 20
+    checkpoint_every: Count = 500  # validation comes with it
+
+    def __post_init__(self) -> None:
+        if self.config.modules == 1:  # so that any recipe can train Module 1 alone
+            object.__setattr__(self, "stage", tuple(stage for stage in self.stage if stage.train != "module2"))
+        if not self.stage:
+            raise ValueError("no stage trains this network")
+        _ = self.data_config
+        if self.preset != "compact" and (self.optimiser == "muon" or any(s.overshoot_share for s in self.stage)):
+            raise ValueError('overshoot_share and optimiser = "muon" are for the compact preset only')
+
+    @property
+    def config(self) -> NetworkConfig:
+        return network_config(self.preset, self.network)
+
+    @property
+    def data_config(self) -> DataConfig:
+        kind: type[DataConfig] = CompactDataConfig if self.preset == "compact" else PlaneDataConfig
+        return from_table(kind, self.data, "data")
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.steps for stage in self.stage)
+
+    def at(self, step: int) -> tuple[int, Stage, float]:
+        """The number, from 1, of the stage that holds `step`, from 0; the stage; and the learning rate."""
+        for number, stage in enumerate(self.stage, 1):
+            if step < stage.steps:
+                first, last = stage.learning_rate
+                return number, stage, first + (last - first) * (step + 0.5) / stage.steps
+            step -= stage.steps
+        raise IndexError("past the last stage")
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -35,12 +141,8 @@ def read_recipe(source: str | Path) -> Recipe:
     path = Path(source) if Path(source).is_file() else shipped_recipes().get(str(source).lower())
     if path is None:
         raise PetganError(f"{source}: no such recipe. Give a TOML file, or one of: {', '.join(shipped_recipes())}.")
-    if path.stat().st_size > _MOST_BYTES:
-        raise PetganError(f"{path}: is too large to be a recipe. Give a TOML file.")
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise PetganError(f"{path}: is not UTF-8 text. Save the recipe as UTF-8.") from None
+        table = tomllib.loads(read_text(path, _MOST_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise PetganError(
             f"{path}: is not valid TOML: {error}. Text needs quotes, and Windows paths 'single' ones."
@@ -50,13 +152,9 @@ def read_recipe(source: str | Path) -> Recipe:
 
 def parse_recipe(table: object, source: str) -> Recipe:
     try:
-        recipe = from_table(Recipe, table)
-        _data_config(recipe)
-    except (ValueError, PetganError) as error:
-        raise PetganError(
-            f"{source}: {str(error).rstrip('.')}. Correct it; docs/training.md lists the settings."
-        ) from None
-    return recipe
+        return from_table(Recipe, table)
+    except ValueError as error:
+        raise PetganError(f"{source}: {error}. Correct it; docs/training.md lists the settings and limits.") from None
 
 
 def as_table(recipe: Recipe) -> dict[str, Any]:
@@ -64,21 +162,12 @@ def as_table(recipe: Recipe) -> dict[str, Any]:
     return table
 
 
-def adapt_recipe(
-    recipe: Recipe,
-    *,
-    settings: Sequence[str] = (),
-    scanner: str | Path | None = None,
-    psf_fwhm_mm: float | None = None,
-    images: str | Path | None = None,
-    start_from: str | Path | None = None,
-    steps: int | None = None,
-) -> Recipe:
-    """The recipe with the options of `petgan train` applied. None leaves a part as it is."""
-    recipe = _with_scanner(_with_settings(recipe, settings), str(scanner) if scanner else None, psf_fwhm_mm)
-    recipe = replace(recipe, images=str(images)) if images else recipe
-    recipe = replace(recipe, start_from=str(start_from)) if start_from else recipe
-    return recipe if steps is None else _with_steps(recipe, steps)
+def adapt_recipe(recipe: Recipe, **changes: Any) -> Recipe:
+    """The recipe with the keywords of `RecipeChanges` applied."""
+    asked = RecipeChanges(**changes)
+    recipe = _with_scanner(_with_settings(recipe, asked.settings), asked.scanner, asked.psf_fwhm_mm)
+    recipe = replace(recipe, **{key: str(path) for key in ("images", "start_from") if (path := getattr(asked, key))})
+    return recipe if asked.steps is None else _with_steps(recipe, asked.steps)
 
 
 def _with_settings(recipe: Recipe, settings: Sequence[str]) -> Recipe:
@@ -96,15 +185,15 @@ def _with_settings(recipe: Recipe, settings: Sequence[str]) -> Recipe:
             numbered = {str(n): item for n, item in enumerate(place, 1)} if isinstance(place, list) else place
             place = numbered.get(name) if isinstance(numbered, dict) else None
         if not equals or not isinstance(place, dict):
-            raise PetganError(f"--set {setting}: names no setting. Write as in network.width=16 or stage.1.steps=500.")
+            raise PetganError(
+                f"`settings` {setting}: names no setting. Write as in network.width=16 or stage.1.steps=500."
+            )
         place[last] = value
-    return parse_recipe(table, "--set")
+    return parse_recipe(table, "`settings`")
 
 
 def _with_steps(recipe: Recipe, steps: int) -> Recipe:
     """Stretch or shrink all stages alike, to `steps` in all. Each keeps at least one."""
-    if steps < 1:
-        raise PetganError(f"--steps {steps}: give at least 1.")
     stages, planned, given = [], 0, 0
     for later, stage in zip(reversed(range(len(recipe.stage))), recipe.stage, strict=True):
         planned += stage.steps
@@ -114,49 +203,33 @@ def _with_steps(recipe: Recipe, steps: int) -> Recipe:
     return replace(recipe, stage=tuple(stages))
 
 
-def _with_scanner(recipe: Recipe, scanner: str | None, psf_fwhm_mm: float | None = None) -> Recipe:
+def _with_scanner(recipe: Recipe, scanner: str | Path | None, psf_fwhm_mm: float | None) -> Recipe:
     """Simulate one scanner only, given by its name or by any header of its scans."""
     data, known_mm = dict(recipe.data), None
-    if scanner is not None:
-        if not Path(scanner).is_file() and (known := known_scanner(scanner)):
+    if scanner:
+        if not Path(scanner).is_file() and (known := known_scanner(str(scanner))):
             geometry, known_mm = known.geometry(), known.resolution_fwhm_mm
         elif Path(scanner).is_file() or Path(scanner).suffix:
             source = describe(Path(scanner))
             geometry, known_mm = source.layout.geometry, source.info.resolution_fwhm_mm
         else:
             names = ", ".join(known.key for known in SCANNERS)
-            raise PetganError(f"--scanner {scanner}: no such file or scanner. Give a header, or one of: {names}.")
+            raise PetganError(f"`scanner` {scanner}: no such file or scanner. Give a header, or one of: {names}.")
         data["geometry"] = asdict(geometry)
-    if psf_fwhm_mm is not None and not 0 <= psf_fwhm_mm <= 30:
-        raise PetganError(f"--psf-fwhm {psf_fwhm_mm}: give the resolution in mm, from 0 to 30.")
     if psf_fwhm_mm is not None:
         data["psf_fwhm_mm"] = psf_fwhm_mm
     elif known_mm is not None:
         data.setdefault("psf_fwhm_mm", known_mm)
-    return parse_recipe(as_table(replace(recipe, data=data)), "--scanner")
+    return parse_recipe(as_table(replace(recipe, data=data)), "`scanner`")
 
 
 def open_data(recipe: Recipe, cache: Path) -> Data:
-    config = _data_config(recipe)
+    config, own = recipe.data_config, None
     if recipe.images is not None:
         folder = open_image_folder(Path(recipe.images))
-        config, cache = replace(config, extra=UserImages(folder.readers)), cache / folder.fingerprint
+        own, cache = UserImages(folder.readers), cache / folder.fingerprint
     if isinstance(config, CompactDataConfig):
-        return CompactData(config, cache)
-    return PlaneData(config, cache, lambda step: recipe.config.modules == 2 and recipe.at(step)[1].train != "module1")
-
-
-def _data_config(recipe: Recipe) -> CompactDataConfig | PlaneDataConfig:
-    config = (
-        from_table(CompactDataConfig, recipe.data, "data")
-        if recipe.preset == "compact"
-        else from_table(PlaneDataConfig, recipe.data, "data")
-    )
-    require(config, 0, 2**32, "seed")
-    require(config, 0, 1, "extra_share")
-    if config.psf_fwhm_mm is not None:
-        require(config, 0, 30, "psf_fwhm_mm")
-    if config.geometry is not None:
-        require(config.geometry, 1, 4096, "planes", "views", "bins")
-        require(config.geometry, 0.1, 30, "plane_mm", "bin_mm")
-    return config
+        return CompactData(config, cache, own)
+    assert isinstance(config, PlaneDataConfig)
+    refined = recipe.config.modules == 2
+    return PlaneData(config, cache, lambda step: refined and recipe.at(step)[1].train != "module1", own)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -15,15 +15,14 @@ from statistics import fmean
 from petgan.core.device import choose_device
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
-from petgan.io.atomic import check_folder, contents
-from petgan.networks.sources import RUN_WEIGHTS, is_remote, locate
-from petgan.networks.weights import count_parameters, load_weights
+from petgan.io.downloads import is_remote
+from petgan.networks.sources import RUN_WEIGHTS, locate
+from petgan.networks.weights import load_weights, outline
 from petgan.training import processes, run_folder
-from petgan.training.batch import Data
+from petgan.training.data import Data
 from petgan.training.loop import Trainer
-from petgan.training.recipe import Recipe
-from petgan.training.recipes import as_table, open_data, read_recipe
-from petgan.training.run_folder import CHECKPOINT, CLOCKS, DATA, LOG, Checkpoint, Row
+from petgan.training.recipes import Recipe, as_table, open_data, parse_recipe, read_recipe
+from petgan.training.run_folder import CHECKPOINT, CLOCKS, DATA, WITHHELD, Checkpoint, Row
 
 _PICTURES_EVERY_S, _SAMPLES = 300, 4
 MOST_PARAMETERS = 10**9
@@ -53,20 +52,16 @@ def train(
 
     `cache` keeps the simulated examples, and `data` takes their place. `report` gets each line of the log.
     """
-    recipe, folder = recipe if isinstance(recipe, Recipe) else read_recipe(recipe), Path(folder)
-    with processes.joined(choose_device(device)) as device:
+    recipe = parse_recipe(as_table(recipe), "`recipe`") if isinstance(recipe, Recipe) else read_recipe(recipe)
+    folder = Path(folder)
+    with processes.joined(choose_device(device)) as device, ExitStack() as stack:
         trainer, log = _prepare(recipe, folder, resume, overwrite, device, note)
         if processes.highest(trainer.step, device) != -processes.highest(-trainer.step, device):
             raise PetganError(f"{folder}: the machines do not see the same checkpoint. Use a folder that all share.")
         recipe, leader = trainer.recipe, trainer.rank == 0
         data = data or open_data(recipe, Path(cache or folder / DATA))
         if leader:
-            folder.mkdir(parents=True, exist_ok=True)
-            run_folder.write_log(folder, log, append=False)
-            if log:  # a kill may have come between the checkpoint and its weights
-                run_folder.write_weights(folder, trainer, log)
-            else:
-                run_folder.clear(folder)
+            stack.enter_context(run_folder.occupied(folder, trainer, log))
         drawn_s = -float("inf")
         for row, saving, last in _steps(trainer, data, log[-1] if log else dict.fromkeys(CLOCKS, 0.0), progress):
             log.append(row)
@@ -86,11 +81,8 @@ def train(
 def _steps(trainer: Trainer, data: Data, spent: Row, progress: Progress) -> Iterator[tuple[Row, bool, bool]]:
     """Train, and yield each line of the log, whether a checkpoint is due, and whether it is the last."""
     recipe, recent, last = trainer.recipe, defaultdict(list), trainer.step >= trainer.recipe.steps
-    cpu_s, data_s, wall_s = (
-        time.process_time() - spent["cpu_s"],
-        spent["data_cpu_s"],
-        time.monotonic() - spent["wall_s"],
-    )
+    cpu_s, wall_s = time.process_time() - spent["cpu_s"], time.monotonic() - spent["wall_s"]
+    data_s = spent["data_cpu_s"]
     with _stop_request() as stop:
         while not last:
             number, _, rate = recipe.at(trainer.step)
@@ -117,22 +109,19 @@ def _prepare(
 ) -> tuple[Trainer, list[Row]]:
     """Everything that can be refused is refused here, before the first step."""
     if resume and overwrite:
-        raise PetganError("--resume continues a run and --overwrite replaces it. Give one of them.")
-    if (parameters := count_parameters(recipe.config)) > MOST_PARAMETERS:
-        raise PetganError(
-            f"The network has {parameters:,} parameters, and the limit is {MOST_PARAMETERS:,}. Narrow it."
-        )
-    if recipe.images is not None:
-        recipe = replace(recipe, images=str(Path(recipe.images).resolve()))
+        raise PetganError("`resume` continues a run and `overwrite` replaces it. Give one of them.")
+    if (count := sum(parameter.numel() for parameter in outline(recipe.config).parameters())) > MOST_PARAMETERS:
+        raise PetganError(f"The network has {count:,} parameters, and the limit is {MOST_PARAMETERS:,}. Narrow it.")
+    if recipe.images not in (None, WITHHELD):
+        recipe = replace(recipe, images=str(Path(str(recipe.images)).resolve()))
     if resume and (folder / CHECKPOINT).exists():
         checkpoint = run_folder.read_checkpoint(folder)
         trainer, log = _resumed(recipe, checkpoint, folder, device, note), checkpoint.log
     else:
-        if (folder / CHECKPOINT).exists() and not overwrite:
-            raise PetganError(f"{folder}: holds a run. Add --resume to continue it, or give another folder with -o.")
-        killed_early = resume and folder.is_dir() and {path.name for path in contents(folder)} <= {LOG, DATA}
-        check_folder(folder, overwrite or killed_early)
+        run_folder.check_start(folder, resume, overwrite)
         trainer, log = _started(recipe, folder, device), []
+    if WITHHELD in (trainer.recipe.images, trainer.recipe.vgg):
+        raise PetganError(f"{folder}: its run.json, which holds the run's paths, is gone. Give `images` or vgg again.")
     if trainer.step < recipe.steps and any(s.losses.need_vgg for s in recipe.stage[recipe.at(trainer.step)[0] - 1 :]):
         _ = trainer.vgg
     return trainer, log
@@ -142,9 +131,9 @@ def _started(recipe: Recipe, folder: Path, device: str) -> Trainer:
     if recipe.start_from is None:
         return Trainer(replace(recipe, network=asdict(recipe.config)), device)
     if is_remote(recipe.start_from):
-        raise PetganError("--start-from takes no address. Run `petgan weights fetch` with --name, and give that name.")
+        raise PetganError("`start_from` takes no address. Fetch and name the weights with: petgan weights fetch")
     if locate(recipe.start_from).path.resolve() == (folder / RUN_WEIGHTS).resolve():
-        raise PetganError(f"{recipe.start_from}: the run would replace the weights it starts from. Give another -o.")
+        raise PetganError(f"{recipe.start_from}: the run would replace the weights it starts from. Use another folder.")
     model = load_weights(recipe.start_from)
     if model.preset != recipe.preset:
         raise PetganError(f"{recipe.start_from}: holds {model.preset} weights. Use a recipe of that preset.")
@@ -173,7 +162,7 @@ def _resumed(recipe: Recipe, checkpoint: Checkpoint, folder: Path, device: str, 
         if getattr(recipe, name) != getattr(earlier, name):
             raise PetganError(
                 f"{folder}: this run's {name.replace('config', 'network')} is {getattr(earlier, name)}, and cannot "
-                f"change. Put it back, or begin another run with --start-from {folder}."
+                f"change. Put it back, or begin another run with `start_from` {folder}."
             )
     trainer = Trainer(recipe, device)
     try:

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.random import Generator
 
+from petgan.core.dead_bins import fill_gaps
 from petgan.core.geometry import Array, Grid, SinogramGeometry, centres_mm
-from petgan.core.sinogram import Sinogram
+from petgan.core.sinogram import Sinogram, Statistics
 from petgan.core.tissues import WATER_PER_MM
-from petgan.corrections.timing import fill_gaps
 from petgan.operators.blur import blur, separable, smoothing_matrices
-from petgan.operators.planar import System
 from petgan.recon import gan
-from petgan.recon.methods import lattice_for
-from petgan.recon.noise import measure
+from petgan.recon.grid import lattice_for
+from petgan.recon.stack import StackModel
 from petgan.simulation.acquisition import Acquisition, Protocol, acquire
-from petgan.simulation.fields import Axes
-from petgan.training.phantoms import Phantom, brain, edges, imaged, inserts, log_uniform
-
-PhantomSource = Callable[[Axes, Generator], Phantom]
+from petgan.training.phantoms import PhantomSource, brain, edges, imaged, inserts, log_uniform
 
 
 @dataclass(frozen=True)
@@ -84,12 +79,11 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
 
     matrix = int(max(rows, columns))
     lattice = lattice_for(sinogram, Grid(matrix, pixel_mm))
-    system = System(lattice, min(gan.SUBSETS, geometry.views), sinogram.poses, "cpu")
-    measurement = measure(sinogram, system)
-    evidence = gan.gather_evidence(measurement, system, setup.psf_fwhm_mm)
+    model = StackModel(sinogram, lattice, gan.SUBSETS, setup.psf_fwhm_mm)
+    evidence = gan.gather_evidence(model)
     truth = torch.nn.functional.avg_pool3d(torch.from_numpy(activity)[None], (slices, fine, fine))[0].numpy()
     truth = np.pad(truth, [(0, 0), ((matrix - rows) // 2,) * 2, ((matrix - columns) // 2,) * 2])
-    target = gan.whole_cells(torch.from_numpy(lattice.in_box(truth) * lattice.mask / np.float32(measurement.unit)))
+    target = gan.whole_cells(torch.from_numpy(lattice.in_box(truth) * lattice.mask / np.float32(model.unit)))
     volumes = torch.cat([evidence.inputs, target[None]]).numpy()
     level = volumes[-2][volumes[-1] > 0]
     volumes /= float(np.median(level)) + 1e-9 if len(level) else 1
@@ -139,7 +133,13 @@ def _as_delivered(scan: Acquisition, rng: Generator) -> Sinogram:
     multiplier = np.divide(
         1 / (scan.sensitivity * scan.survival), efficiency, np.zeros_like(prompts), where=efficiency > 0
     )
-    raw = replace(raw, values=prompts, multiplier=multiplier, background=scan.background * efficiency)
+    raw = replace(
+        raw,
+        values=prompts,
+        multiplier=multiplier,
+        background=scan.background * efficiency,
+        statistics=Statistics.POISSON,
+    )
     if draw < 0.8:
         return raw
     signal = scan.expected_trues / (np.float32(scan.sensitivity) * scan.survival)
