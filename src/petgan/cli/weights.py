@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from petgan.cli.common import console, progress
 from petgan.core.errors import PetganError
+from petgan.io.downloads import cache_folder, is_remote
+from petgan.networks.sources import DEFAULT, cached_weights, name_download, name_record, shipped_weights
 
 if TYPE_CHECKING:
     from petgan.networks.weights import Model
@@ -23,9 +26,6 @@ Sha256 = Annotated[str | None, typer.Option("--sha256", help="The file's SHA-256
 @weights.command("list")
 def list_weights() -> None:
     """Show the shipped and the downloaded weights."""
-    from petgan.io.downloads import cache_folder
-    from petgan.networks.sources import DEFAULT, cached_weights, shipped_weights
-
     rows = [(name, path, "default" if name == DEFAULT else "shipped") for name, path in shipped_weights().items()]
     rows += [(", ".join(names) or "(no name)", path, "downloaded") for path, names in cached_weights()]
     for name, path, origin in rows:
@@ -41,9 +41,6 @@ def fetch(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Take the name from other weights.")] = False,
 ) -> None:
     """Download weights into the cache, and check them."""
-    from petgan.io.downloads import is_remote
-    from petgan.networks.sources import name_download, name_record
-
     if not is_remote(url):
         raise PetganError(f"{url}: is not a URL or a DOI. Weights on this computer need no fetching: use --weights.")
     if name is not None:
@@ -70,8 +67,6 @@ def describe(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the whole recipe.")] = False,
 ) -> None:
     """Show the network, and how it was trained."""
-    from dataclasses import asdict
-
     model = _load(spec, sha256)
     facts: dict[str, Any] = {
         "name": model.name,

@@ -30,6 +30,7 @@ from petgan.networks.sources import locate
 
 FORMAT_VERSION = 1
 _KEY = "petgan weights"
+_STORED = torch.float16, torch.float32
 _REMEDY = "Fetch or copy it again, or give other weights."
 
 
@@ -44,10 +45,7 @@ class Model:
 
 
 def load_weights(
-    spec: str | Path | None = None,
-    sha256: str | None = None,
-    device: str = "cpu",
-    progress: Progress | None = None,
+    spec: str | Path | None = None, sha256: str | None = None, device: str = "cpu", progress: Progress | None = None
 ) -> Model:
     """`spec` is a name, a file, a run folder, or a URL or DOI with its `sha256`. None means the shipped weights."""
     path, name, digest = locate(spec, sha256, progress)
@@ -58,7 +56,12 @@ def load_weights(
             raise ValueError(f"preset must be one of {', '.join(PRESETS)}, with a network")
         check_input_version(path, header, preset)
         generator = outline(network_config(preset, network))
-        _check_tensors(tensors, generator, header.get("tensors_sha256"))
+        if not all(t.dtype in _STORED and t.sum(dtype=torch.float32).isfinite() for t in tensors.values()):
+            raise ValueError("a tensor holds values that are not finite floating-point numbers")
+        if tensors_sha256(tensors) != header.get("tensors_sha256"):
+            raise ValueError("the tensors do not match the checksum that was saved with them")
+        if {key: t.shape for key, t in tensors.items()} != {key: t.shape for key, t in generator.state_dict().items()}:
+            raise ValueError("a tensor does not fit the network that the file describes")
     except ValueError as error:
         raise PetganError(f"{path}: the weights are damaged: {error}. {_REMEDY}") from None
     generator.load_state_dict({key: t.to(device, torch.float32, copy=True) for key, t in tensors.items()}, assign=True)
@@ -144,17 +147,3 @@ def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
     for key in sorted(tensors):
         digest.update(tensors[key].numpy().data)
     return digest.hexdigest()
-
-
-def _check_tensors(tensors: Mapping[str, Tensor], generator: Generator, digest: object) -> None:
-    shapes = {key: tensor.shape for key, tensor in generator.state_dict().items()}
-    for key in sorted(shapes.keys() | tensors.keys()):
-        if key not in tensors or tensors[key].shape != shapes.get(key):
-            raise ValueError(f"tensor {key:.80} does not fit the network that the file describes")
-        if (
-            tensors[key].dtype not in (torch.float16, torch.float32)
-            or not tensors[key].sum(dtype=torch.float32).isfinite()
-        ):
-            raise ValueError(f"tensor {key} holds values that are not finite floating-point numbers")
-    if tensors_sha256(tensors) != digest:
-        raise ValueError("the tensors do not match the checksum that was saved with them")

@@ -19,10 +19,9 @@ from petgan.io.atomic import check_folder, output_folder, read_json
 from petgan.io.images.folder import open_image_folder
 from petgan.io.tables import write_csv
 from petgan.training.options import MOST_IMAGES, DatasetOptions
-from petgan.training.phantoms import GENERATORS, PhantomSource
+from petgan.training.phantoms import GENERATORS, PhantomSource, UserImages
 from petgan.training.pictures import write_sheet
 from petgan.training.plane_data import NON_CLINICAL_MIX, cut_planes
-from petgan.training.user_images import UserImages
 
 DATASET_VERSION = 1
 OWN, _RECORD = "own", "dataset.json"

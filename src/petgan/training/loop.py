@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import AdamW, Muon, Optimizer
 
 from petgan.core.errors import PetganError
-from petgan.networks.compact import NOISE_CHANNEL, CompactGenerator, fixed_latent
+from petgan.networks.compact import NOISE_CHANNEL, fixed_latent
 from petgan.networks.paper import PaperGenerator, PatchDiscriminator
 from petgan.networks.presets import Generator, build_generator
 from petgan.networks.vgg import VggFeatures
@@ -25,6 +26,7 @@ from petgan.training.recipes import LossWeights, Recipe, Stage
 
 _MOST_FAILURES = 20  # steps in a row with a gradient that is not finite
 _UNTRAINED = "untrained/module2"
+_Critic = tuple[PatchDiscriminator, Optimizer]
 
 
 class Trainer:
@@ -39,7 +41,7 @@ class Trainer:
         self.average = copy.deepcopy(self.generator).eval().requires_grad_(False)
         self.module2_trained = False  # until it is, its image is noise, and is neither validated nor exported
         self.optimisers = _optimisers(self.generator, recipe)
-        self.discriminators: dict[str, tuple[PatchDiscriminator, torch.optim.Optimizer]] = {}
+        self.discriminators: dict[str, _Critic] = {}
 
     @cached_property
     def vgg(self) -> VggFeatures:
@@ -112,11 +114,9 @@ class Trainer:
     @torch.no_grad()
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The averaged generator's images, with the latent that reconstruction uses."""
-        latent = fixed_latent(self.generator.config.latent, seed=0)
+        latent = fixed_latent(self.generator.config.latent, seed=0).to(self.device).expand(len(batch.inputs), -1)
         with self._autocast():
-            coarse, refined = self.average(
-                batch.inputs, batch.conditions, latent.to(self.device).expand(len(batch.inputs), -1)
-            )
+            coarse, refined = self.average(batch.inputs, batch.conditions, latent)
         return coarse.float(), (refined if self.module2_trained else coarse).float()
 
     def state(self) -> dict[str, Tensor]:
@@ -148,21 +148,18 @@ class Trainer:
             optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(slots)})
         self.step, self.module2_trained = step, _UNTRAINED not in state
 
-    def _parts(self) -> tuple[dict[str, nn.Module], dict[str, torch.optim.Optimizer]]:
+    def _parts(self) -> tuple[dict[str, nn.Module], dict[str, Optimizer]]:
         networks: dict[str, nn.Module] = {"generator": self.generator, "average": self.average}
         optimisers = dict(self.optimisers)
         for name, pair in self.discriminators.items():
             networks[name], optimisers[f"{name}_adam"] = pair
         return networks, optimisers
 
-    def _discriminator(self, name: str) -> tuple[PatchDiscriminator, torch.optim.Optimizer]:
+    def _discriminator(self, name: str) -> _Critic:
         if name not in self.discriminators:
             torch.manual_seed(self.recipe.seed + int(name[-1]))
-            critic = PatchDiscriminator(self.recipe.receptive_field, self.recipe.discriminator_width).to(self.device)
-            self.discriminators[name] = (
-                critic,
-                torch.optim.AdamW(critic.parameters(), betas=(0.5, 0.999), weight_decay=0, fused=True),
-            )
+            net = PatchDiscriminator(self.recipe.receptive_field, self.recipe.discriminator_width).to(self.device)
+            self.discriminators[name] = net, AdamW(net.parameters(), betas=(0.5, 0.999), weight_decay=0, fused=True)
         return self.discriminators[name]
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -200,7 +197,7 @@ class Trainer:
         fake: Tensor,
         real: Tensor,
         weights: LossWeights,
-        discriminator: tuple[PatchDiscriminator, torch.optim.Optimizer] | None,
+        discriminator: _Critic | None,
         vgg: VggFeatures | None,
     ) -> dict[str, Tensor]:
         terms = {"ssim": 1 - losses.ssim(fake, real)} if weights.ssim else {}
@@ -225,9 +222,7 @@ class Trainer:
     def _conclude(self, gradient_norm: float) -> None:
         self.failures = 0 if math.isfinite(gradient_norm) else self.failures + 1
         if self.failures >= _MOST_FAILURES:
-            raise PetganError(
-                f"Training diverged at step {self.step}: the gradient is not finite. Lower the learning rate."
-            )
+            raise PetganError(f"Step {self.step} diverged: the gradient is not finite. Lower the learning rate.")
         self.step += 1
         decay = min(self.recipe.average_decay, self.step / (self.step + 9))  # so that the first weights fade early
         averages, currents = ([*net.parameters(), *net.buffers()] for net in (self.average, self.generator))
@@ -243,32 +238,23 @@ def has_bfloat16(device: str) -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def _optimisers(generator: Generator, recipe: Recipe) -> dict[str, torch.optim.Optimizer]:
-    matrices = (
-        generator.matrix_parameters() if recipe.optimiser == "muon" and isinstance(generator, CompactGenerator) else []
-    )
-    taken = {id(matrix) for matrix in matrices}
-    rest = [parameter for parameter in generator.parameters() if id(parameter) not in taken]
-    optimisers: dict[str, torch.optim.Optimizer] = {
-        "adamw": torch.optim.AdamW(rest, betas=recipe.betas, weight_decay=recipe.weight_decay, fused=True)
-    }
-    if matrices:
-        optimisers["muon"] = torch.optim.Muon(
-            matrices, weight_decay=recipe.weight_decay, momentum=recipe.momentum, adjust_lr_fn="match_rms_adamw"
-        )
-    return optimisers
+def _optimisers(generator: Generator, recipe: Recipe) -> dict[str, Optimizer]:
+    matrices = generator.matrix_parameters() if recipe.optimiser == "muon" else []  # type: ignore[operator]
+    rest = [parameter for parameter in generator.parameters() if all(parameter is not m for m in matrices)]
+    adamw = AdamW(rest, betas=recipe.betas, weight_decay=recipe.weight_decay, fused=True)
+    if not matrices:
+        return {"adamw": adamw}
+    muon = Muon(matrices, weight_decay=recipe.weight_decay, momentum=recipe.momentum, adjust_lr_fn="match_rms_adamw")
+    return {"adamw": adamw, "muon": muon}
 
 
 def _descend(
-    parameters: Iterable[nn.Parameter], optimisers: Iterable[torch.optim.Optimizer], rate: float, clip_norm: float
+    parameters: Iterable[nn.Parameter], optimisers: Iterable[Optimizer], rate: float, clip_norm: float
 ) -> float:
     """Average the gradient over the processes, clip it and step, unless it is not finite. Returns its norm."""
     moved = [parameter for parameter in parameters if parameter.grad is not None]
-    gradients = [parameter.grad for parameter in moved if parameter.grad is not None]
-    processes.average(gradients)
-    norm = nn.utils.get_total_norm(gradients, foreach=True)
-    if 0 < clip_norm < norm:
-        nn.utils.clip_grads_with_norm_(moved, clip_norm, norm, foreach=True)
+    processes.average([parameter.grad for parameter in moved if parameter.grad is not None])
+    norm = nn.utils.clip_grad_norm_(moved, clip_norm or math.inf, foreach=True)
     for optimiser in optimisers:
         if norm.isfinite():
             optimiser.param_groups[0]["lr"] = rate

@@ -1,19 +1,21 @@
-"""Seeded training objects. None comes from a patient or from test data.
+"""Seeded training objects. None of our own comes from a patient or from test data.
 
 Each generator takes voxel centres and a random generator, and gives a `Phantom` whose typical bright tissue is about 1.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
 from petgan.core.geometry import Array, Coordinates
+from petgan.core.image import Image
 from petgan.operators.blur import blur
 from petgan.simulation.anatomy import BRAIN_CENTRE_LPS_MM, Tissue, head
 from petgan.simulation.fields import Axes, open_grid, random_field, random_turn
@@ -33,12 +35,12 @@ def log_uniform(rng: Generator, low: float, high: float) -> float:
 
 
 def brain(axes: Axes, rng: Generator) -> Phantom:
-    """The atlas, flipped, turned, scaled and warped, with random uptake, lesions and sometimes blur."""
+    """The atlas, flipped, rotated, scaled and warped, with random uptake, lesions and sometimes blur."""
     upright = rng.random() < 0.65
-    turn = random_turn(rng, 10 if upright else 120) * rng.uniform(0.92, 1.16, 3) * (rng.choice((-1, 1)), 1, 1)
-    offset_mm = turn @ (*rng.normal(0, 3, 2), np.clip(rng.normal(0, 24), -70, 62))
+    rotation = random_turn(rng, 10 if upright else 120) * rng.uniform(0.92, 1.16, 3) * (rng.choice((-1, 1)), 1, 1)
+    offset_mm = rotation @ (*rng.normal(0, 3, 2), np.clip(rng.normal(0, 24), -70, 62))
     x, y, z = BRAIN_CENTRE_LPS_MM + offset_mm
-    labels = torch.from_numpy(head(axes, rng, turn, (x, y, z), warp=rng.uniform(0.5, 1.3))).long()
+    labels = torch.from_numpy(head(axes, rng, rotation, (x, y, z), warp=rng.uniform(0.5, 1.3))).long()
     uptake, density = torch.zeros(12), torch.ones(12)
     outer = rng.uniform(0.04, 0.25) * (rng.random() < 0.7)
     uptake[[Tissue.SOFT, Tissue.SKULL]] = torch.tensor([outer, outer * rng.uniform(0, 0.5)]).float()
@@ -156,6 +158,48 @@ def imaged(axes: Axes, rng: Generator) -> Phantom:
     return Phantom(activity, sharp.density)
 
 
+@dataclass(frozen=True)
+class UserImages:
+    """A user's own objects. Each reader gives a (y, x) picture or a volume, with something in it."""
+
+    readers: Sequence[Callable[[], Array | Image]]
+
+    def __call__(self, axes: Axes, rng: Generator) -> Phantom:
+        image = self.readers[int(rng.integers(len(self.readers)))]()
+        _, y, x = open_grid(axes)
+        body = (y / y.max()).square() + (x / x.max()).square() < 0.95
+        drawn = _from_volume(image, axes, rng) if isinstance(image, Image) else _from_picture(image, axes, rng)
+        activity = (drawn.clamp_min(0) * body).numpy()
+        if activity.any():
+            activity /= np.percentile(activity[activity > 0.1 * activity.mean()], 90)
+        return Phantom(np.minimum(activity, 50), (activity > 0.02).astype(np.float32))
+
+
+def _from_picture(picture: Array, axes: Axes, rng: Generator) -> Tensor:
+    """Flipped, rotated and cropped to the field. It drifts and warps from plane to plane, to stand for a volume."""
+    z, y, x = open_grid(axes)
+    angle, half_mm = rng.uniform(0, 2 * np.pi), float(max(y.max(), x.max())) * rng.uniform(1, 1.3)
+    x, y = (a + rng.normal(0, 0.3) * z + 2 * random_field(axes, 20, rng) for a in (x * int(rng.choice((-1, 1))), y))
+    points = torch.stack([np.cos(angle) * x - np.sin(angle) * y, np.sin(angle) * x + np.cos(angle) * y], -1)
+    points *= min(picture.shape) / half_mm / torch.tensor(picture.shape[::-1])
+    values = torch.from_numpy(picture)[None, None]
+    return grid_sample(values, points.flatten(0, 1)[None], "bilinear", "reflection", False).view(x.shape)
+
+
+def _from_volume(image: Image, axes: Axes, rng: Generator) -> Tensor:
+    """At about its true size, flipped and rotated, around an active place in a random plane."""
+    active = np.maximum(image.values[:, ::2, ::2], 0).astype(np.float64)
+    active = active if active.any() else np.ones_like(active)
+    plane = rng.choice(len(active), p=active.sum((1, 2)) / active.sum())
+    row, column = (2 * np.average(np.arange(len(p)), weights=p) for p in (active[plane].sum(1), active[plane].sum(0)))
+    rotation = random_turn(rng, 15) * rng.uniform(0.9, 1.1) * (rng.choice((-1, 1)), 1, 1)
+    points_mm = torch.stack(torch.broadcast_tensors(*open_grid(axes)[::-1]), -1) @ torch.from_numpy(rotation.T).float()
+    index = points_mm / torch.tensor(image.voxel_mm[::-1]) + torch.tensor([column, row, plane]).float()
+    points = (2 * index + 1) / torch.tensor(image.values.shape[::-1]) - 1
+    points[..., 2].clamp_(1 / len(active) - 1, 1 - 1 / len(active))  # a thin slab continues past its ends
+    return grid_sample(torch.from_numpy(image.values)[None, None], points[None], align_corners=False)[0, 0]
+
+
 GENERATORS: dict[str, PhantomSource] = {
     generator.__name__: generator
     for generator in (brain, inserts, shapes, fractal, sheets, sources, points, edges, imaged)
@@ -184,7 +228,7 @@ def _point_in(region: Tensor, axes: Axes, rng: Generator) -> Coordinates:
 def _solid(
     axes: Axes, centre_mm: Coordinates, radii_mm: Coordinates, rng: Generator | None
 ) -> tuple[tuple[slice, ...], Tensor]:
-    """A box around an ellipsoid, and the distance in it, 1 on the surface. With `rng` it is turned and lumpy."""
+    """A box around an ellipsoid, and the distance in it, 1 on the surface. With `rng` it is rotated and lumpy."""
     reach_mm = radii_mm + 3 if rng is None else np.full(3, 1.4 * radii_mm.max() + 3)
     box = tuple(slice(*np.searchsorted(a, (c - r, c + r))) for a, c, r in zip(axes, centre_mm, reach_mm, strict=True))
     local = [axis[part] - centre for axis, part, centre in zip(axes, box, centre_mm, strict=True)]

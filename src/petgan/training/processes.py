@@ -18,7 +18,7 @@ def joined(device: str) -> Iterator[str]:
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ or count() > 1:
         yield device
         return
-    if device == "cuda":
+    if device != "cpu":
         number = int(os.environ.get("LOCAL_RANK", "0"))
         if number >= torch.cuda.device_count():
             raise PetganError(f"torchrun started more processes than the {number} GPUs here. Lower --nproc-per-node.")

@@ -23,8 +23,8 @@ from petgan.networks.vgg import PUBLIC_VGGS
 from petgan.training.compact_data import CompactData, CompactDataConfig
 from petgan.training.data import Count, Data, DataConfig, Seed, Share
 from petgan.training.options import RecipeChanges
+from petgan.training.phantoms import UserImages
 from petgan.training.plane_data import PlaneData, PlaneDataConfig
-from petgan.training.user_images import UserImages
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _FOLDERS = (_PACKAGE / "data" / "recipes", _PACKAGE.parents[1] / "recipes")  # in a wheel, and in a checkout
@@ -144,9 +144,8 @@ def read_recipe(source: str | Path) -> Recipe:
     try:
         table = tomllib.loads(read_text(path, _MOST_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PetganError(
-            f"{path}: is not valid TOML: {error}. Text needs quotes, and Windows paths 'single' ones."
-        ) from None
+        advice = "Text needs quotes, and Windows paths 'single' ones."
+        raise PetganError(f"{path}: is not valid TOML: {error}. {advice}") from None
     return parse_recipe(table, str(path))
 
 
@@ -166,7 +165,8 @@ def adapt_recipe(recipe: Recipe, **changes: Any) -> Recipe:
     """The recipe with the keywords of `RecipeChanges` applied."""
     asked = RecipeChanges(**changes)
     recipe = _with_scanner(_with_settings(recipe, asked.settings), asked.scanner, asked.psf_fwhm_mm)
-    recipe = replace(recipe, **{key: str(path) for key in ("images", "start_from") if (path := getattr(asked, key))})
+    images, start_from = str(asked.images) if asked.images else recipe.images, asked.start_from or recipe.start_from
+    recipe = replace(recipe, images=images, start_from=start_from)
     return recipe if asked.steps is None else _with_steps(recipe, asked.steps)
 
 

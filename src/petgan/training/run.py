@@ -43,14 +43,13 @@ def train(
     overwrite: bool = False,
     cache: str | Path | None = None,
     device: str = "auto",
-    data: Data | None = None,
     report: Callable[[Row], None] = lambda row: None,
     note: Callable[[str], None] = lambda text: None,
     progress: Progress = lambda fraction: None,
 ) -> Run:
     """Train into `folder`. `resume` continues from its checkpoint, or starts if there is none yet.
 
-    `cache` keeps the simulated examples, and `data` takes their place. `report` gets each line of the log.
+    `cache` keeps the simulated examples. `report` gets each line of the log.
     """
     recipe = parse_recipe(as_table(recipe), "`recipe`") if isinstance(recipe, Recipe) else read_recipe(recipe)
     folder = Path(folder)
@@ -59,7 +58,7 @@ def train(
         if processes.highest(trainer.step, device) != -processes.highest(-trainer.step, device):
             raise PetganError(f"{folder}: the machines do not see the same checkpoint. Use a folder that all share.")
         recipe, leader = trainer.recipe, trainer.rank == 0
-        data = data or open_data(recipe, Path(cache or folder / DATA))
+        data = open_data(recipe, Path(cache or folder / DATA))
         if leader:
             stack.enter_context(run_folder.occupied(folder, trainer, log))
         drawn_s = -float("inf")
