@@ -1,4 +1,4 @@
-from datetime import datetime, time
+from datetime import UTC, datetime, time
 
 import numpy as np
 import pytest
@@ -69,11 +69,11 @@ def test_concentration_at_the_time_of_the_scan(read):
     ("old", "new", "message"),
     [
         ("22.5", "22,5", "not valid TOML.*line 9"),
-        ("22.5", '"22.5 MBq"', r"activity_mbq under \[background\] is '22.5 MBq'"),
+        ("22.5", '"22.5 MBq"', "background.activity_mbq.*no units"),
         ("22.5", "nan", "positive number"),
         ("22.5", "2250", "not hot"),
         ("volume_ml = 1000\n", "volume_ml = 0\n", "volume_ml"),
-        ("residual_mbq", "residue_mbq", "'residue_mbq' is not a key"),
+        ("residual_mbq", "residue_mbq", "unknown field residue_mbq"),
         ("residual_mbq = 2", "residual_mbq = 30", "no less than"),
         ("residual_mbq = 2\n", "", "residual_mbq.*is missing"),
         ('residual_time = "10:00"\n', "", "residual_time.*is missing"),
@@ -100,3 +100,12 @@ def test_damage_gives_a_message_or_a_usable_fill(read):
         except PetganError:
             refused += 1
     assert refused > 150
+
+
+def test_a_scan_in_utc_needs_the_records_zone(read):
+    assert read(RECORD).spheres_at(time(11, tzinfo=UTC)) is None
+    brisbane = RECORD.replace(':00"', ':00+10:00"')
+    assert read(brisbane).spheres_at(time(1, tzinfo=UTC)) == pytest.approx(9000)
+    dated = read(brisbane.replace('= "', '= "2026-03-17 '))
+    assert dated.spheres_at(datetime(2026, 3, 17, 1, tzinfo=UTC)) == pytest.approx(9000)
+    assert dated.spheres_at(datetime(2026, 3, 17, 11)) == pytest.approx(9000)

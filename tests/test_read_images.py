@@ -126,7 +126,7 @@ def test_one_of_several_series_is_chosen(tmp_path):
     write_series(tmp_path, SeriesNumber=3, SeriesDescription="PET AC")
     assert_in_place(read_image(tmp_path))
     write_series(tmp_path, scale=3, SeriesNumber=4, SeriesDescription="PET NAC")
-    with pytest.raises(PetganError, match=r"(?s)3 series.*--series.*4: PT 'PET NAC', 5 slices"):
+    with pytest.raises(PetganError, match=r"(?s)3 series.*`series`.*4: PT 'PET NAC', 5 slices"):
         read_image(tmp_path)
     assert_in_place(read_image(tmp_path, series="pet ac"))
     assert_in_place(read_image(tmp_path, series="4"), 3)
@@ -156,7 +156,7 @@ def test_frames_are_chosen_or_weighted_by_duration(tmp_path):
     for path in (tmp_path / "dicom", tmp_path / "a.nii.gz"):
         assert_in_place(read_image(path, frame=2), 5)
         assert_in_place(read_image(path, frame="mean"), 4)
-        with pytest.raises(PetganError, match=r"2 frames.*--frame"):
+        with pytest.raises(PetganError, match=r"2 frames.*`frame`"):
             read_image(path)
 
 

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from datetime import datetime, time
 from typing import NamedTuple
+
+Moment = datetime | time
+LONGEST_UNDATED_HALF_LIFE_S = 3 * 3600  # with a longer one, a scan may come days after the injection
 
 
 class Isotope(NamedTuple):
@@ -55,3 +59,14 @@ def decay_factor(start_s: float, duration_s: float, half_life_s: float) -> float
     rate = math.log(2) / half_life_s
     during = rate * duration_s / -math.expm1(-rate * duration_s) if duration_s else 1.0
     return math.exp(rate * start_s) * during
+
+
+def mean_decay_s(duration_s: float, half_life_s: float) -> float:
+    """How long after a frame's start the activity equals its mean over the frame."""
+    return half_life_s * math.log2(decay_factor(0, duration_s, half_life_s))
+
+
+def clock_difference_s(start: Moment, end: Moment, ahead_s: float = 0) -> float:
+    """From the times of day alone: `end`, on a clock `ahead_s` ahead, lies 6 hours before to 18 after `start`."""
+    seconds = 3600 * (end.hour - start.hour) + 60 * (end.minute - start.minute) + end.second - start.second
+    return (seconds - ahead_s + 6 * 3600) % 86_400 - 6 * 3600

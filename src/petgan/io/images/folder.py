@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image as Picture
 from PIL import ImageOps
-from pydicom.misc import is_dicom
 
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.image import Image
-from petgan.io.images.registry import ALL_FRAMES, read_image
+from petgan.io.images.registry import ALL_FRAMES, FORMATS, read_image
+from petgan.io.images.stored import is_dicom
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif")
-_VOLUMES = (".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".hv")
+_VOLUMES = tuple(suffix for known in FORMATS if known.name != "DICOM" for suffix in known.suffixes)
 _LONGEST_SIDE = 512  # pictures are shrunk to this
 
 
@@ -50,7 +50,7 @@ def open_image_folder(folder: Path) -> ImageFolder:
     if not readers:
         raise PetganError(
             f"{folder}: holds no image with anything in it. Put in pictures (PNG, JPEG, TIFF) or volumes "
-            "(NIfTI, MetaImage, NRRD, Interfile, or a folder of DICOM files for each)."
+            f"({', '.join(known.name for known in FORMATS)})."
         )
     return ImageFolder(tuple(readers), tuple(files), digest.hexdigest()[:12])
 

@@ -9,25 +9,29 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from petgan.core.geometry import Array, Coordinates
-from petgan.core.image import scanner_to_lps
-from petgan.io.images.stored import ImageFacts, StoredImage, check_size, known_units
-from petgan.io.interfile import Header, existing, read_header
+from petgan.core.image import PATIENT_POSITIONS, scanner_to_lps
+from petgan.io.images.stored import ImageFacts, StoredImage, check_size, finite, known_units, per_frame
+from petgan.io.interfile import Header, existing, header_beside, plain, read_header
+
+_FRAME_KEYS = "image relative start time (sec)", "image duration (sec)"
+_SLOPE_KEYS = "image slope", "data rescale slope", "rescale slope", "NUD/rescale slope"
+_INTERCEPT_KEYS = "image intercept", "data rescale offset", "rescale intercept", "NUD/rescale intercept"
 
 
-def read_interfile(path: Path) -> StoredImage:
-    header = read_header(path)
+def read_interfile(path: Path, *_: object) -> StoredImage:
+    header = read_header(header_beside(path) or path)
     if "data set [1]" not in header or "matrix size [1]" in header:
         return _read_one(header)
     parts = [_read_one(part) for part in _subheaders(header)]
     if any(not np.allclose(part.affine_lps, parts[0].affine_lps, atol=0.01) for part in parts):
         raise header.error("its images lie in different places. Give the .v.hdr of one of them.")
-    durations = [duration for part in parts for duration in part.durations_s or ()]
     return replace(
         parts[0],
         load=lambda frame: parts[frame].load(0),
         frames=len(parts),
-        files=(path, *(file for part in parts for file in part.files)),
-        durations_s=durations if len(durations) == len(parts) else None,
+        files=(header.path, *(file for part in parts for file in part.files)),
+        starts_s=per_frame([start for part in parts for start in part.starts_s or ()], len(parts)),
+        durations_s=per_frame([duration for part in parts for duration in part.durations_s or ()], len(parts)),
     )
 
 
@@ -48,8 +52,13 @@ def _read_one(header: Header) -> StoredImage:
     planes = header.first("matrix size [3]", "number of slices", "total number of images")
     shape = header.integer(planes), header.integer("matrix size [2]"), header.integer("matrix size [1]")
     check_size(header.path, shape[::-1])
-    frames = 1 if header.is_siemens else max(header.integer("number of time frames", 1), 1)
+    stacks = header.integer("total number of images", 0) // shape[0]
+    frames = 1 if header.is_siemens else max(header.integer("number of time frames", stacks), 1)
     data, dtype, size = header.data_path(), header.dtype, math.prod(shape)
+    if "image data byte order" not in header and (
+        "data format" in header or "hrrt" in header.word("originating system")
+    ):
+        dtype = dtype.newbyteorder("<")  # the HRRT's programs depart from Interfile's default
     start, found = header.integer("data offset in bytes", 0), data.stat().st_size
 
     def offset(frame: int) -> int:
@@ -61,23 +70,32 @@ def _read_one(header: Header) -> StoredImage:
             "Copy the data again, or correct the matrix size and number format."
         )
 
+    units = header.entries.get(plain("quantification units"), [""])[0]
+    slope_keys: tuple[str, ...] = _SLOPE_KEYS
+    if finite(units) is not None:  # STIR and XMedCon write the slope there
+        units, slope_keys = "", (*_SLOPE_KEYS, "quantification units")
+
+    def by_plane(key: str, frame: int, default: float) -> Array:
+        """One value, a list, or the key once for each image."""
+        items = [item for text in header.entries.get(plain(key), ()) for item in text.strip("{} ").split(",")]
+        values = np.array([default] if not items else items[:1] if len(set(items)) == 1 else items, np.float32)
+        if len(values) not in (1, shape[0], shape[0] * frames):
+            raise header.error(f"'{key}' has {len(values)} values for {shape[0]} planes. Correct the header.")
+        return (values.reshape(frames, -1)[frame] if len(values) > shape[0] else values)[:, None, None]
+
     def load(frame: int) -> Array:
         values = np.fromfile(data, dtype, size, offset=offset(frame)).reshape(shape).astype(np.float32, copy=False)
-        key = header.first(f"image scaling factor [{frame + 1}]", "image slope", "data rescale slope", "rescale slope")
-        slopes = np.array(header.numbers(key) if key in header else [1], np.float32)
-        if len(slopes) not in (1, len(values)):
-            raise header.error(f"'{key}' has {len(slopes)} values for {len(values)} planes. Correct the header.")
-        values *= slopes[:, None, None]
-        values += header.number(header.first("image intercept", "data rescale offset", "rescale intercept"), 0)
+        values *= by_plane(header.first(f"image scaling factor [{frame + 1}]", *slope_keys), frame, 1)
+        values += by_plane(header.first(*_INTERCEPT_KEYS), frame, 0)
         return values
 
-    keys = [header.first(f"image duration (sec) [{n + 1}]", "image duration (sec)") for n in range(frames)]
-    durations = [header.number(key, 0) for key in keys]
-    units = known_units(header.text("quantification units", ""))
-    files = header.path, data
-    return StoredImage(
-        load, frames, _affine(header, shape), units, _facts(header), files, durations if all(durations) else None
+    starts, durations = (
+        [header.number(header.first(f"{key} [{n + 1}]", key, key.removesuffix(" (sec)")), None) for n in range(frames)]
+        for key in _FRAME_KEYS
     )
+    times = per_frame(starts, frames), per_frame(durations, frames, above=0)
+    files = header.path, data
+    return StoredImage(load, frames, _affine(header, shape), known_units(units), _facts(header), files, *times)
 
 
 def _voxel_mm(header: Header) -> Coordinates:
@@ -107,9 +125,18 @@ def _affine(header: Header, shape: tuple[int, int, int]) -> Coordinates:
         first[2] += stated[2]  # STIR puts the middle plane at the scanner's centre when this is 0
         if any(stated[:2]):
             first[:2] = stated[:2]
-    affine, axes = np.eye(4), scanner_to_lps(header.patient_position or "HFS")
+    affine, axes = np.eye(4), scanner_to_lps(_stored_position(header))
     affine[:3, :3], affine[:3, 3] = axes * voxel_mm, axes @ first
     return affine
+
+
+def _stored_position(header: Header) -> str:
+    """Siemens can store a feet-first scan head first. Only the directions of the rows and columns tell."""
+    if "image orientation" in header and len(stated := header.numbers("image orientation")) == 6:
+        for position in PATIENT_POSITIONS:
+            if np.allclose(scanner_to_lps(position)[:, :2].T.ravel(), stated, atol=0.1):
+                return position
+    return header.patient_position or "HFS"
 
 
 def _facts(header: Header) -> ImageFacts:
@@ -117,4 +144,6 @@ def _facts(header: Header) -> ImageFacts:
         scanner=header.text("originating system", None),
         reconstruction=header.text("method of reconstruction", None),
         half_life_s=header.number("isotope gamma halflife (sec)", None),
+        decay_corrected="decay" in header.word("applied corrections") if "applied corrections" in header else None,
+        oriented=not (header.is_siemens and "image orientation" not in header and _stored_position(header)[0] == "F"),
     )

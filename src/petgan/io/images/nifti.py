@@ -1,129 +1,137 @@
-"""Reading NIfTI with its BIDS sidecar, and the other one-file research formats: Analyze, MetaImage and NRRD."""
+"""Reading NIfTI with its BIDS sidecar, and what else nibabel reads: Analyze, MGZ, MINC and ECAT 7."""
 
 from __future__ import annotations
 
 import json
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import datetime, time, timedelta
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
 from typing import Any
 
+import nibabel
 import numpy as np
 
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
-from petgan.io.images.stored import (
-    UNKNOWN_UNITS,
-    ImageFacts,
-    StoredImage,
-    body_weight_suv,
-    check_size,
-    finite,
-    half_life_of,
-    known_units,
-)
+from petgan.core.image import scanner_affine
+from petgan.core.isotopes import find_isotope, mean_decay_s
+from petgan.core.sinogram import ScanInfo
+from petgan.io.images.stored import ImageFacts, StoredImage, check_size, finite, known_units, per_frame
+from petgan.io.images.suv import Dosing
+from petgan.io.tables import read_text
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
-_BQ = {"bq": 1.0, "kbq": 1e3, "mbq": 1e6, "gbq": 1e9, "mci": 3.7e7}
+_BQ = {"bq": 1.0, "kbq": 1e3, "mbq": 1e6, "gbq": 1e9, "uci": 3.7e4, "mci": 3.7e7}
+_ECAT_VOLUMES, _ECAT_HEAD_FIRST_SUPINE, _ECAT_DECAY_CORRECTED = (6, 7), 3, 512
 
 
-def read_nifti(path: Path, sidecar: Path) -> StoredImage:
-    import nibabel
-
-    with _decoding(path, nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError):
-        file: Any = nibabel.load(path, mmap=False, keep_file_open=True)  # or each frame is unzipped from the start
-    shape = (*file.shape, 1, 1, 1)
+def read_nibabel(path: Path, *_: object) -> StoredImage:
+    file: Any = nibabel.load(path, mmap=False, keep_file_open=True)  # or each frame is unzipped from the start
+    time_first = isinstance(file, nibabel.Minc1Image) and file.ndim == 4
+    shape = tuple(map(int, (*(np.roll(file.shape, -1) if time_first else file.shape), 1, 1, 1)))
     check_size(path, shape[:4] if 0 in shape else shape[:3])
     if file.get_data_dtype().kind not in "iuf" or max(shape[4:]) > 1:
         raise PetganError(f"{path}: holds colours or vectors, not one number a voxel. Export the image's values.")
-    affine = np.diag([-1.0, -1.0, 1.0, 1.0]) @ file.affine  # from RAS
-    affine[:3] *= _MM_PER_UNIT.get(int(file.header.get("xyzt_units", 0)) % 8, 1.0)
-    placed = file.header.get("sform_code", 0) or file.header.get("qform_code", 0)
-    notes = () if placed else ("The file does not record its orientation: left and right may be exchanged.",)
-    keys = _read_sidecar(sidecar)
-    writer, _, described = file.header["descrip"].item().decode("ascii", "replace").partition("; ")
-    units = known_units(_text(keys, "Units") or (described if writer.startswith("petgan") else ""))
+    affine, oriented, described = np.diag([-1.0, -1.0, 1.0, 1.0]) @ file.affine, True, ""  # from RAS
+    if isinstance(header := file.header, nibabel.AnalyzeHeader):
+        affine[:3] *= _MM_PER_UNIT.get(int(header.get("xyzt_units", 0)) % 8, 1.0)
+        oriented = bool(header.get("sform_code", 0) or header.get("qform_code", 0))
+        text = header["descrip"].item().decode("ascii", "replace")
+        described = text.partition("; ")[2] if text.startswith("petgan") else ""
 
     def load(frame: int) -> Array:
-        with _decoding(path):
-            values = file.dataobj[:, :, :, frame] if shape[3] > 1 else np.asarray(file.dataobj)
+        chosen = frame if time_first else np.s_[:, :, :, frame]
+        values = file.dataobj[chosen] if shape[3] > 1 else np.asarray(file.dataobj)
         return np.ascontiguousarray(values.reshape(shape[:3]).T, np.float32)
 
-    durations = [finite(item) or 0 for item in np.atleast_1d(np.array(keys.get("FrameDuration"), object))]
-    timed = len(durations) == shape[3] and min(durations) > 0
-    starts = keys.get("FrameTimesStart") if timed else None
-    facts = _facts(keys, units, notes)
-    return StoredImage(load, shape[3], affine, units, facts, (path, sidecar), durations if timed else None, starts)
+    stored = StoredImage(load, shape[3], affine, known_units(described), ImageFacts(oriented=oriented), (path,))
+    return _with_sidecar(stored, (path.with_suffix("") if path.suffix.lower() == ".gz" else path).with_suffix(".json"))
 
 
-def read_itk(path: Path) -> StoredImage:
-    import SimpleITK
+def _with_sidecar(stored: StoredImage, path: Path) -> StoredImage:
+    try:
+        keys = dict(json.loads(read_text(path))) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise PetganError(f"{path}: this sidecar is not valid JSON ({error}). Mend or remove it.") from error
 
-    reader = SimpleITK.ImageFileReader()
-    reader.SetFileName(str(path))
-    with _decoding(path, RuntimeError):
-        reader.ReadImageInformation()
-    if reader.GetDimension() != 3 or reader.GetNumberOfComponents() != 1:
-        raise PetganError(f"{path}: is not one 3D volume of numbers. Export one volume, or NIfTI.")
-    check_size(path, reader.GetSize())
-    affine = np.eye(4)
-    affine[:3, :3], affine[:3, 3] = np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing(), reader.GetOrigin()
+    def text(name: str) -> str:
+        return str(value).strip() if isinstance(value := keys.get(name), str | int) and value != "n/a" else ""
+
+    starts_s = per_frame(keys.get("FrameTimesStart"), stored.frames)
+    durations_s = per_frame(keys.get("FrameDuration"), stored.frames, above=0)
+    isotope, corrected = find_isotope(text("TracerRadionuclide")), keys.get("ImageDecayCorrected")
+    half_life_s = finite(keys.get("RadionuclideHalfLife")) or (isotope.half_life_s if isotope else None)
+    corrected_s = finite(keys.get("ImageDecayCorrectionTime")) if corrected is True else None
+    injected_s = finite(keys.get("InjectionStart"))
+    dose_bq = (finite(keys.get("InjectedRadioactivity")) or 0) * _BQ.get(text("InjectedRadioactivityUnits").lower(), 0)
+    weight_kg = finite(keys.get("BodyWeight", keys.get("PatientWeight")))
+
+    def dosing(frame: int) -> list[Dosing]:
+        held_s = corrected_s
+        if corrected is False and starts_s and durations_s and half_life_s:
+            held_s = starts_s[frame] + mean_decay_s(durations_s[frame], half_life_s)
+        delay_s = None if held_s is None or injected_s is None else held_s - injected_s
+        body = weight_kg, finite(keys.get("PatientSize")), text("PatientSex")
+        return [Dosing(*body, dose_bq, half_life_s, delay_s, max(sum(durations_s or ()), Dosing.scan_left_s))]
+
+    facts = replace(
+        stored.facts,
+        subject=text("Subject") or None,
+        method=text("Method") or None,
+        scanner=text("ManufacturersModelName") or None,
+        reconstruction=text("ReconMethodName") or text("ReconstructionMethod") or None,
+        reference_time=None if corrected_s is None else _clock(text("TimeZero"), text("TimeZone"), corrected_s),
+        decay_corrected=corrected if isinstance(corrected, bool) else None,
+        half_life_s=half_life_s,
+    )
+    units, files = known_units(text("Units") or stored.units), (*stored.files, path)
+    return replace(
+        stored, units=units, facts=facts, files=files, starts_s=starts_s, durations_s=durations_s, dosing=dosing
+    )
+
+
+def _clock(time_zero: str, zone: str, later_s: float) -> time | None:
+    """BIDS records no date."""
+    with suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(f"2000-01-01 {time_zero}{zone}") + timedelta(seconds=later_s)
+        return moment.timetz() if moment.tzinfo == UTC else moment.time()
+    return None
+
+
+def read_ecat(path: Path, *_: object) -> StoredImage:
+    from nibabel import ecat
+
+    with nibabel.openers.ImageOpener(path) as stream:
+        main = ecat.EcatHeader.from_fileobj(stream)
+        directory = ecat.read_mlist(stream, main.endianness)
+        if main["file_type"] not in _ECAT_VOLUMES or len(set(directory[:, 0] >> 12 & 15)) > 1:  # the bed's number
+            raise PetganError(f"{path}: is not an ECAT 7 volume of one bed position. Export a reconstructed volume.")
+        directory = directory[[row for _, (row, _) in sorted(ecat.get_frame_order(directory.copy()).items())]]
+        frames = ecat.read_subheaders(stream, directory, main.endianness)
+    shape = tuple(int(frames[0][f"{axis}_dimension"]) for axis in "zyx")
+    check_size(path, shape[::-1])
+    affine = scanner_affine(shape, 10 * frames[0]["x_pixel_size"], 10 * frames[0]["z_pixel_size"], ScanInfo())
 
     def load(frame: int) -> Array:
-        with _decoding(path, RuntimeError):
-            return np.asarray(SimpleITK.GetArrayFromImage(reader.Execute()), np.float32)
+        with nibabel.openers.ImageOpener(path) as stream:
+            raw = ecat.EcatSubHeader(main, directory[frame:][:1], stream).raw_data_from_fileobj(0, "neurological")
+        raw = np.flip(raw.astype(np.int16) if raw.dtype.itemsize == 2 else raw).T  # nibabel flips, and drops the sign
+        return np.asarray(raw * (frames[frame]["scale_factor"] * (main["ecat_calibration_factor"] or 1)), np.float32)
 
-    return StoredImage(load, 1, affine, UNKNOWN_UNITS, ImageFacts(), (path,))
-
-
-@contextmanager
-def _decoding(path: Path, *failures: type[Exception]) -> Iterator[None]:
-    failures = (OSError, EOFError, ValueError, zlib.error, *failures)
-    try:
-        yield
-    except PermissionError:
-        raise
-    except failures as error:
-        raise PetganError(f"{path}: is cut short, damaged or not the format its name says. Copy it again.") from error
-
-
-def _read_sidecar(path: Path) -> dict[str, Any]:
-    try:
-        keys = json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
-    except ValueError as error:
-        raise PetganError(f"{path}: this sidecar is not valid JSON in UTF-8 ({error}). Mend or remove it.") from error
-    return keys if isinstance(keys, dict) else {}
-
-
-def _text(keys: dict[str, Any], name: str) -> str:
-    value = keys.get(name)
-    return str(value).strip() if isinstance(value, str | int) and value != "n/a" else ""
-
-
-def _clock(time_zero: str, later_s: float) -> time | None:
-    """BIDS records no date."""
-    try:
-        return (datetime.strptime(time_zero, "%H:%M:%S") + timedelta(seconds=later_s)).time()
-    except (ValueError, OverflowError):
-        return None
-
-
-def _facts(keys: dict[str, Any], units: str, notes: tuple[str, ...]) -> ImageFacts:
-    half_life_s = finite(keys.get("RadionuclideHalfLife")) or half_life_of(_text(keys, "TracerRadionuclide"))
-    corrected_s = finite(keys.get("ImageDecayCorrectionTime")) if keys.get("ImageDecayCorrected") is True else None
-    injected_s = finite(keys.get("InjectionStart"))
-    delay_s = None if corrected_s is None or injected_s is None else corrected_s - injected_s
-    dose = finite(keys.get("InjectedRadioactivity")) or 0
-    dose_bq = dose * _BQ.get(_text(keys, "InjectedRadioactivityUnits").lower(), 0)
-    weight_kg = finite(keys.get("BodyWeight", keys.get("PatientWeight")))
-    return ImageFacts(
-        subject=_text(keys, "Subject") or None,
-        method=_text(keys, "Method") or None,
-        scanner=_text(keys, "ManufacturersModelName") or None,
-        reconstruction=_text(keys, "ReconMethodName") or _text(keys, "ReconstructionMethod") or None,
-        reference_time=None if corrected_s is None else _clock(_text(keys, "TimeZero"), corrected_s),
-        half_life_s=half_life_s,
-        notes=notes,
-    ).with_suv(body_weight_suv(units, weight_kg, dose_bq, half_life_s, delay_s))
+    corrected, half_life_s = (
+        bool(frames[0]["corrections_applied"] & _ECAT_DECAY_CORRECTED),
+        finite(main["isotope_halflife"]),
+    )
+    delay_s = int(main["scan_start_time"]) - int(main["dose_start_time"])
+    dosing = Dosing(
+        finite(main["patient_weight"]), None, "", finite(main["dosage"]), half_life_s, delay_s if corrected else None
+    )
+    subject, units = (
+        main[key].item().partition(b"\0")[0].decode("latin-1").strip() for key in ("patient_id", "data_units")
+    )
+    oriented = bool(main["patient_orientation"] == _ECAT_HEAD_FIRST_SUPINE)  # programs disagree about the others
+    facts = ImageFacts(subject or None, decay_corrected=corrected, half_life_s=half_life_s or None, oriented=oriented)
+    starts_s, durations_s = ([f[key] / 1000 for f in frames] for key in ("frame_start_time", "frame_duration"))
+    times = per_frame(starts_s, len(frames)), per_frame(durations_s, len(frames), above=0)
+    return StoredImage(load, len(frames), affine, known_units(units), facts, (path,), *times, lambda frame: [dosing])

@@ -3,25 +3,52 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import struct
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Array
 from petgan.core.image import Image, ImageSeries, ascending
-from petgan.io.images.stored import ImageFacts, StoredImage
+from petgan.io.images.stored import ImageFacts, StoredImage, decoding, is_dicom, starts_with
 from petgan.io.interfile import header_beside
 
 ALL_FRAMES = "mean"
 UNKNOWN_METHOD = "unknown"
 _RESULT = "image.nii.gz"
 _COHORT_TABLE = "cohort.csv"
-_SUFFIX = re.compile(r"\.(nii|nii\.gz|img|img\.gz|v\.hdr|hdr|mhdr|hv|h33|v|i33|mha|mhd|nrrd|nhdr|dcm|ima)$", re.I)
 _METHOD = re.compile(r"(?<![a-z])(osem[-_+ ]?psf|osem|mlem|bsrem|fbp|gan|truth)(?![a-z])", re.I)
+_SHARED_SUFFIXES = (".img", ".v.hdr", ".i.hdr", ".hdr", ".mhdr", ".v", ".i", ".i33")
 _GENERIC = {"image", "dicom", "pet"}
+
+
+class Format(NamedTuple):
+    name: str
+    reader: str  # a function of (path, series, modality), imported on demand: its library loads slower than an image
+    suffixes: tuple[str, ...]  # these settle the format
+    claims: Callable[[Path], object] = lambda path: False  # for any other name, in the order of FORMATS
+
+
+def _is_analyze(path: Path) -> bool:
+    """`.hdr` is also the binary header of Analyze and two-file NIfTI, which starts with its own length."""
+    starts = tuple(struct.pack(order, size) for size in (348, 540) for order in ("<i", ">i"))
+    return bool((header := header_beside(path)) and starts_with(header, starts))
+
+
+FORMATS = (
+    Format("NIfTI", "nifti.read_nibabel", (".nii", ".nii.gz", ".img.gz"), _is_analyze),
+    Format("MGZ", "nifti.read_nibabel", (".mgz", ".mgh")),
+    Format("MINC", "nifti.read_nibabel", (".mnc", ".mnc.gz")),
+    Format("ECAT 7", "nifti.read_ecat", (".v.gz",), lambda path: starts_with(path, b"MATRIX7")),
+    Format("MetaImage", "itk.read_itk", (".mha", ".mhd")),
+    Format("NRRD", "itk.read_itk", (".nrrd", ".nhdr")),
+    Format("Interfile", "interfile.read_interfile", (".hv", ".h33"), header_beside),
+    Format("DICOM", "dicom.read_dicom", (".dcm", ".ima"), is_dicom),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,44 +81,98 @@ def read_labelled(
     modality: str = "PT",
     missing: float = 0.0,
 ) -> LabelledImage:
-    """Read NIfTI, Interfile, MetaImage, NRRD, a DICOM folder (or one file of a series) or a petgan output folder.
+    """Read any of `FORMATS`, a DICOM folder (or one file of a series) or a petgan output folder.
 
     An image with several frames is refused unless `frame` is a number from 1, or "mean" for the mean over time.
     In a folder of several DICOM series, `series` picks by number, description or UID, or else a lone one of `modality`
     is taken. `suv` converts to body-weight SUV, or refuses with the reason. CT comes in units of "HU".
     Voxels that hold no finite number become `missing`.
     """
-    path = Path(path)
-    stored = _open(path, series, modality)
-    affine, facts = stored.affine_lps, stored.facts
-    if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) < 1e-9:
-        raise PetganError(f"{path}: its voxel size or orientation is zero or not a number. Export the image again.")
-    if suv and facts.suv_factor is None:
-        raise PetganError(f"{path}: SUV cannot be computed: {facts.suv_obstacle}. Measure it in its own units.")
-    values, notes = _volume(path, stored, frame)
-    if not (valid := np.isfinite(values)).all():
-        fate = "left out" if np.isnan(missing) else f"read as {missing:g}"
-        notes.append(f"{values.size - valid.sum():,} voxels that hold no finite number were {fate}.")
-        values = np.where(valid, values, np.float32(missing))
-    image = (
-        Image(values * np.float32(facts.suv_factor or 1), affine, "SUV") if suv else Image(values, affine, stored.units)
-    )
-    facts = replace(facts, notes=(*facts.notes, *notes))
-    return LabelledImage(ascending(image), *_names(path, facts), facts, stored.files)
+    path, choice = Path(path), str(frame).strip().lower()
+    stored, notes = open_image(path, series, modality), list[str]()
+    frames = frames_of(path, stored, suv, missing, notes)
+    count, durations_s = len(frames), frames.durations_s
+    if count > 1 and choice == ALL_FRAMES:
+        weighting = "weighted by duration" if durations_s else "weighted equally: their durations are unknown"
+        notes.append(f"The mean of {count} frames, {weighting}.")
+        image, duration_s = frames.mean(), sum(durations_s) if durations_s else None
+    elif count == 1 or (choice.isdecimal() and 1 <= int(choice) <= count):
+        index = int(choice) - 1 if count > 1 else 0
+        notes += [f"Frame {choice} of {count}."] * (count > 1)
+        image, duration_s = frames[index], durations_s[index] if durations_s else None
+    else:
+        raise PetganError(
+            f"{path}: holds {count} frames, where one volume is needed. "
+            f"Choose with `frame`: a number from 1 to {count}, or '{ALL_FRAMES}'."
+        )
+    facts = replace(stored.facts, duration_s=duration_s, notes=tuple(dict.fromkeys((*stored.facts.notes, *notes))))
+    return LabelledImage(image, *_names(path, facts), facts, stored.files)
 
 
 def read_series(path: Path | str, *, series: str | None = None, suv: bool = False, missing: float = 0.0) -> ImageSeries:
     """Every frame with its start and duration; see `read_labelled`."""
-    stored = _open(Path(path), series, "PT")
-    times = (tuple(given) if given else None for given in (stored.starts_s, stored.durations_s))
-    return ImageSeries(
-        lambda n: read_labelled(path, frame=n + 1, series=series, suv=suv, missing=missing).image, stored.frames, *times
-    )
+    return frames_of(Path(path), open_image(Path(path), series), suv, missing)
+
+
+def read_facts(path: Path, series: str | None = None) -> ImageFacts:
+    """From the headers alone."""
+    return open_image(path, series).facts
 
 
 def read_names(path: Path, series: str | None = None) -> tuple[str, str]:
     """The subject and method that `read_labelled` gives, from the headers alone."""
-    return _names(path, _open(path, series, "PT").facts)
+    return _names(path, read_facts(path, series))
+
+
+def open_image(path: Path, series: str | None = None, modality: str = "PT") -> StoredImage:
+    if not path.exists():
+        raise PetganError(f"{path}: no such file or folder. Check the name.")
+    if (path / _RESULT).is_file():
+        path /= _RESULT
+    elif results := _results_in(path):
+        raise PetganError(f"{path}: is a folder of {len(results)} result(s). Give one of them, such as {results[0]}.")
+    known = FORMATS[-1] if path.is_dir() else next((f for f in FORMATS if path.name.lower().endswith(f.suffixes)), None)
+    if not (known := known or next((f for f in FORMATS if path.is_file() and f.claims(path)), None)):
+        names = ", ".join(known.name for known in FORMATS)
+        raise PetganError(f"{path}: is not an image. Give {names} or a petgan output folder.")
+    module, function = known.reader.split(".")
+    read = getattr(import_module(f"{__package__}.{module}"), function)
+    with decoding(path):
+        stored: StoredImage = read(path, series, modality)
+    if not np.isfinite(stored.affine_lps).all() or abs(np.linalg.det(stored.affine_lps)) < 1e-9:
+        raise PetganError(f"{path}: its voxel size or orientation is zero or not a number. Export the image again.")
+    if not stored.facts.oriented:
+        note = f"The file does not settle its orientation: left and right may be exchanged."
+        return replace(stored, facts=replace(stored.facts, notes=(*stored.facts.notes, note)))
+    return stored
+
+
+def frames_of(
+    path: Path, stored: StoredImage, suv: bool = False, missing: float = 0.0, notes: list[str] | None = None
+) -> ImageSeries:
+    """What is assumed or changed while a frame loads is added to `notes`."""
+    said = [] if notes is None else notes
+
+    def suv_factors(frame: int) -> list[float]:
+        try:
+            planes = stored.dosing(frame)
+            said.extend(note for dosing in planes for note in dosing.notes)
+            return [dosing.suv_factor(stored.units) for dosing in planes]
+        except PetganError as reason:
+            raise PetganError(f"{path}: SUV cannot be computed: {reason}. Measure it in its own units.") from None
+
+    def load(frame: int) -> Image:
+        with decoding(path):
+            factors, values = suv_factors(frame) if suv else None, stored.load(frame)
+        if factors:
+            values = values * np.array(factors, np.float32)[:, None, None]
+        if not (valid := np.isfinite(values)).all():
+            fate = "left out" if np.isnan(missing) else f"read as {missing:g}"
+            said.append(f"{values.size - valid.sum():,} voxels that hold no finite number were {fate}.")
+            values = np.where(valid, values, np.float32(missing))
+        return ascending(Image(values, stored.affine_lps, "SUV" if suv else stored.units))
+
+    return ImageSeries(load, stored.frames, stored.starts_s, stored.durations_s)
 
 
 def expand_cohorts(paths: Iterable[Path]) -> list[Path]:
@@ -104,9 +185,14 @@ def expand_cohorts(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
+def without_suffix(name: str) -> str:
+    suffixes = (*(suffix for known in FORMATS for suffix in known.suffixes), *_SHARED_SUFFIXES)
+    return next((name[: -len(suffix)] for suffix in suffixes if name.lower().endswith(suffix)), name)
+
+
 def image_name(path: Path) -> str:
     """The name by which a user knows an image: the file's, or the folder's where the file's says nothing."""
-    parts = [_SUFFIX.sub("", part) for part in path.absolute().parts[:0:-1] if part != ".."]
+    parts = [without_suffix(part) for part in path.absolute().parts[:0:-1] if part != ".."]
     return next((part for part in parts if part and part.lower() not in _GENERIC), path.name)
 
 
@@ -114,62 +200,6 @@ def _results_in(folder: Path) -> list[Path]:
     """A cohort's results lie in SUBJECT or SUBJECT/METHOD. Hidden folders are the remains of killed runs."""
     found = (file.parent for depth in ("*", "*/*") for file in folder.glob(f"{depth}/{_RESULT}"))
     return sorted(result for result in found if not any(p.startswith(".") for p in result.relative_to(folder).parts))
-
-
-def _open(path: Path, series: str | None, modality: str) -> StoredImage:
-    """Each reader is imported only when it is needed: their libraries take longer to load than an image."""
-    if not path.exists():
-        raise PetganError(f"{path}: no such file or folder. Check the name.")
-    if (path / _RESULT).is_file():
-        path /= _RESULT
-    name = path.name.lower()
-    if path.is_file():
-        if name.endswith((".mha", ".mhd", ".nrrd", ".nhdr")):
-            from petgan.io.images.nifti import read_itk
-
-            return read_itk(path)
-        header = None if name.endswith((".nii", ".nii.gz", ".dcm", ".ima")) else header_beside(path)
-        if name.endswith((".nii", ".nii.gz", ".img.gz")) or (header and _is_analyze(header)):
-            from petgan.io.images.nifti import read_nifti
-
-            return read_nifti(path, path.with_name(_SUFFIX.sub("", path.name) + ".json"))
-        if header:
-            from petgan.io.images.interfile import read_interfile
-
-            return read_interfile(header)
-    elif results := _results_in(path):
-        raise PetganError(f"{path}: is a folder of {len(results)} result(s). Give one of them, such as {results[0]}.")
-    from petgan.io.images.dicom import is_dicom, read_dicom
-
-    if not path.is_dir() and not (path.is_file() and is_dicom(path)):
-        raise PetganError(f"{path}: is not an image. Give NIfTI, Interfile, a DICOM folder or a petgan output folder.")
-    return read_dicom(path, series, modality)
-
-
-def _is_analyze(header: Path) -> bool:
-    """`.hdr` is also the binary header of Analyze and two-file NIfTI, which starts with its own length."""
-    with header.open("rb") as file:
-        start = file.read(4)
-    return bool({int.from_bytes(start, "little"), int.from_bytes(start, "big")} & {348, 540})
-
-
-def _volume(path: Path, stored: StoredImage, frame: int | str | None) -> tuple[Array, list[str]]:
-    count, choice = stored.frames, str(frame).strip().lower()
-    if count == 1:
-        return stored.load(0), []
-    if choice == ALL_FRAMES:
-        weights = np.array(stored.durations_s or [1] * count, np.float32)
-        values = np.zeros((), np.float32)
-        for index, weight in enumerate(weights / weights.sum()):
-            values = values + weight * stored.load(index)
-        weighting = "weighted by duration" if stored.durations_s else "weighted equally: their durations are unknown"
-        return np.asarray(values), [f"The mean of {count} frames, {weighting}."]
-    if not (choice.isdecimal() and 1 <= int(choice) <= count):
-        raise PetganError(
-            f"{path}: holds {count} frames, where one volume is needed. "
-            f"Choose with --frame: a number from 1 to {count}, or '{ALL_FRAMES}'."
-        )
-    return stored.load(int(choice) - 1), [f"Frame {choice} of {count}."]
 
 
 def _names(path: Path, facts: ImageFacts) -> tuple[str, str]:
@@ -185,7 +215,7 @@ def _names_in(path: Path) -> tuple[str, str]:
         if named:
             return bids[0], named[1]
     folder = next(
-        (image_name(p.parent) for p in (path.absolute(), *path.absolute().parents) if _SUFFIX.sub("", p.name) == name),
+        (image_name(p.parent) for p in (path.absolute(), *path.absolute().parents) if without_suffix(p.name) == name),
         "",
     )
     if found := _METHOD.search(name):

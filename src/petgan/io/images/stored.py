@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime, time
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Coordinates
+from petgan.core.isotopes import Moment
+from petgan.io.images.suv import BQ_PER_ML, SUV_TYPES, Dosing
 
 MAX_VOXELS = 500_000_000  # in one frame
 UNKNOWN_UNITS = "unknown"
-BQ_PER_ML = {"Bq/mL": 1.0, "kBq/mL": 1e3, "MBq/mL": 1e6}
-HALF_LIVES_S = {
-    "F-18": 6586.2,
-    "C-11": 1221.8,
-    "N-13": 597.9,
-    "O-15": 122.24,
-    "Cu-64": 45_724.0,
-    "Ga-68": 4062.6,
-    "Ge-68": 23_410_000.0,
-    "Zr-89": 282_280.0,
-    "Y-90": 230_580.0,
-    "I-124": 360_810.0,
-}
 _UNITS = {
     "BQML": "Bq/mL",
     **{name.upper().replace("ML", volume): name for name in BQ_PER_ML for volume in ("ML", "CC", "CCM", "CM3")},
     "GML": "SUV",
+    "CM2ML": "SUV (BSA)",
     "CNTS": "counts",
     "PROPCNTS": "proportional counts",
     "CPS": "counts/s",
@@ -49,15 +41,14 @@ class ImageFacts:
     method: str | None = None
     scanner: str | None = None
     reconstruction: str | None = None
-    reference_time: datetime | time | None = None  # the moment to which decay is corrected, on the scanner's clock
+    # The moment to which decay is corrected: on the local clock, or else marked as UTC.
+    reference_time: Moment | None = None
+    decay_corrected: bool | None = None
     half_life_s: float | None = None
-    suv_factor: float | None = None  # turns the values into body-weight SUV
-    suv_obstacle: str = "the file records no dose and weight"  # why there is no factor
+    duration_s: float | None = None  # of the frames that were read
+    kvp: float | None = None  # of a CT
+    oriented: bool = True  # whether the file says which side is the patient's left
     notes: tuple[str, ...] = ()
-
-    def with_suv(self, outcome: float | str) -> ImageFacts:
-        """These facts with the outcome of `body_weight_suv`."""
-        return replace(self, suv_obstacle=outcome) if isinstance(outcome, str) else replace(self, suv_factor=outcome)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,22 +59,18 @@ class StoredImage:
     units: str
     facts: ImageFacts
     files: tuple[Path, ...]
-    durations_s: Sequence[float] | None = None
-    starts_s: Sequence[float] | None = None
+    starts_s: tuple[float, ...] | None = None
+    durations_s: tuple[float, ...] | None = None
+    dosing: Callable[[int], Sequence[Dosing]] = lambda frame: [Dosing()]  # for the whole frame, or for each plane
+    segments: Mapping[int, str] = field(default_factory=dict)  # of a segmentation, whose layers are the frames
 
 
 def known_units(text: str) -> str:
-    """petgan's spelling of a unit, from DICOM's code or another writer's spelling."""
-    return _UNITS.get(text.upper().replace(" ", ""), text or UNKNOWN_UNITS)
-
-
-def half_life_of(nuclide: str) -> float | None:
-    """In seconds, for a name such as `F-18`, `f18` or `18F`."""
-
-    def plain(name: str) -> list[str]:
-        return sorted(filter(str.isalnum, name.upper()), key=str.isdigit)
-
-    return next((seconds for name, seconds in HALF_LIVES_S.items() if plain(name) == plain(nuclide)), None)
+    """petgan's spelling of a unit, from DICOM's code, UCUM or another writer's spelling."""
+    code = text.upper().replace(" ", "")
+    if (suv := re.search(r"SUV([^}]*)", code)) and (kind := re.sub(r"[\W_]", "", suv[1])) in ("", "BW", *SUV_TYPES):
+        return f"SUV ({kind})" if kind in SUV_TYPES else "SUV"
+    return _UNITS.get(code, text or UNKNOWN_UNITS)
 
 
 def finite(value: Any) -> float | None:
@@ -102,24 +89,32 @@ def check_size(path: Path, shape: Sequence[int]) -> None:
         raise PetganError(f"{path}: {size} is more than the limit of {MAX_VOXELS:,} voxels a frame. Crop the image.")
 
 
-def body_weight_suv(
-    units: str, weight_kg: float | None, dose_bq: float | None, half_life_s: float | None, delay_s: float | None
-) -> float | str:
-    """The factor from `units` to SUV, or the reason why there is none. `delay_s` is injection to reference time."""
-    if units == "SUV":
-        return 1.0
-    if units not in BQ_PER_ML:
-        return f"its units are {units}, not Bq/mL"
-    if not weight_kg or weight_kg < 0:
-        return "the body weight is not recorded"
-    if not dose_bq or dose_bq < 0:
-        return "the injected activity is not recorded"
-    if not half_life_s or half_life_s < 0:
-        return "the half-life is not recorded"
-    if delay_s is None:
-        return "the time of injection or of decay correction is not recorded"
-    if not 0 <= delay_s < 20 * half_life_s:
-        return f"the recorded injection is {delay_s / 60:.0f} minutes before the scan, which cannot be right"
-    if weight_kg > 1000 or dose_bq < 1e4:
-        return f"{weight_kg:g} kg and {dose_bq:g} Bq cannot be right; they may be in other units"
-    return 1000 * BQ_PER_ML[units] * weight_kg / dose_bq * 2 ** (delay_s / half_life_s)
+def per_frame(values: Any, frames: int, above: float = -math.inf) -> tuple[float, ...] | None:
+    """One number for each frame, or None unless all are known."""
+    numbers = map(finite, values if isinstance(values, list) else [values])
+    known = tuple(number for number in numbers if number is not None and number > above)
+    return known if len(known) == frames else None
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Writers break minor rules all the time, and libraries report real damage with many kinds of exception."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (PetganError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2][:160]
+        raise PetganError(
+            f"{path}: is cut short, damaged or not the format its name says ({cause}). Copy or export it again."
+        ) from error
+
+
+def starts_with(file: Path, start: bytes | tuple[bytes, ...], at: int = 0) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(at + 16).startswith(start, at)
+
+
+def is_dicom(file: Path) -> bool:
+    return starts_with(file, b"DICM", 128) or starts_with(file, b"\x08\x00")  # old archives leave out the preamble
