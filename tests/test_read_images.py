@@ -1,8 +1,12 @@
 """Every reader must put each value at its place in the patient. The files are written without petgan."""
 
+import gzip
 import json
 import shutil
+import struct
 import subprocess
+import tarfile
+from datetime import UTC, time
 from pathlib import Path
 
 import nibabel
@@ -15,7 +19,8 @@ from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, RLELossl
 from scipy.spatial.transform import Rotation
 
 from petgan.core.errors import PetganError
-from petgan.io.images.registry import expand_cohorts, read_image, read_labelled, read_names
+from petgan.io.images.labels import read_labels
+from petgan.io.images.registry import expand_cohorts, read_image, read_labelled, read_names, read_series
 
 SHAPE = (5, 6, 7)
 AXIAL = np.array([[2.0, 0, 0, -7], [0, 3, 0, 11], [0, 0, 4, -40], [0, 0, 0, 1]])
@@ -83,13 +88,13 @@ def save(item, folder, syntax=ExplicitVRLittleEndian):
     return file
 
 
-def write_series(folder, affine=AXIAL, scale=1.0, syntax=ExplicitVRLittleEndian, **tags):
+def write_series(folder, affine=AXIAL, scale=1.0, syntax=ExplicitVRLittleEndian, more=(), **tags):
     """With a slope for each slice, file names in no order, and a misleading thickness and numbering."""
     files, tags = [], dict(Modality="PT", SeriesInstanceUID=generate_uid(), SliceThickness=9, InstanceNumber=1) | tags
     for plane, values in enumerate(scale * ramp(affine)):
         slope = round(scale * (0.2 + 0.03 * plane), 6)
         item = dataset(**pixels(values / slope), **geometry(affine, plane), RescaleSlope=slope, RescaleIntercept=0)
-        item.update(tags)
+        item.update(tags | dict(more))
         files.append(save(item, folder, syntax))
     return files
 
@@ -109,7 +114,8 @@ def test_values_keep_their_places_in_any_orientation(tmp_path, seed):
     write_nifti(tmp_path / "a.nii.gz", pose(seed))
     for name in ("a.mha", "a.nrrd", "b.hdr"):
         SimpleITK.WriteImage(SimpleITK.ReadImage(tmp_path / "a.nii.gz"), tmp_path / name)
-    for name in ("dicom", "a.nii.gz", "a.mha", "a.nrrd", "b.hdr", "b.img"):
+    nibabel.MGHImage(ramp(pose(seed)).T.astype(np.float32), RAS @ pose(seed)).to_filename(tmp_path / "a.mgz")
+    for name in ("dicom", "a.nii.gz", "a.mgz", "a.mha", "a.nrrd", "b.hdr", "b.img"):
         assert_in_place(read_image(tmp_path / name))
 
 
@@ -151,9 +157,14 @@ def test_two_reconstructions_under_one_uid_are_refused(tmp_path):
 def test_frames_are_chosen_or_weighted_by_duration(tmp_path):
     for scale, start, duration in ((5, 60_000, 180_000), (1, 0, 60_000)):
         tags = dict(SeriesInstanceUID="1.2.3", FrameReferenceTime=start, ActualFrameDuration=duration)
+        tags |= dict(SeriesTime="100000", AcquisitionTime=f"100{start // 60_000}00")
         write_series(tmp_path / "dicom", scale=scale, **tags)
-    write_nifti(tmp_path / "a.nii.gz", values=np.stack([ramp(AXIAL), 5 * ramp(AXIAL)]), FrameDuration=[60, 180])
+    times = dict(FrameTimesStart=[0, 60], FrameDuration=[60, 180])
+    write_nifti(tmp_path / "a.nii.gz", values=np.stack([ramp(AXIAL), 5 * ramp(AXIAL)]), **times)
     for path in (tmp_path / "dicom", tmp_path / "a.nii.gz"):
+        series = read_series(path)
+        assert (len(series), series.starts_s, series.durations_s) == (2, (0, 60), (60, 180))
+        assert_in_place(series[-1], 5)
         assert_in_place(read_image(path, frame=2), 5)
         assert_in_place(read_image(path, frame="mean"), 4)
         with pytest.raises(PetganError, match=r"2 frames.*`frame`"):
@@ -189,8 +200,17 @@ def test_lossless_jpeg(tmp_path):
     assert_in_place(read_image(tmp_path / "plain"))
 
 
-def suv_tags(injected="100000", **changes):
-    drug = dataset(RadionuclideTotalDose=2e8, RadionuclideHalfLife=6586.2, RadiopharmaceuticalStartTime=injected)
+AT_INJECTION = 70_000 / 2e8
+LATE = dict(SeriesTime="170000", AcquisitionTime="111000", ActualFrameDuration=600_000)
+
+
+def private(tag, vr, value):
+    return {tag: pydicom.DataElement(tag, vr, value)}
+
+
+def suv_tags(injected="100000", dose=2e8, half_life=6586.2, stamp=None, **changes):
+    drug = dataset(RadionuclideTotalDose=dose, RadionuclideHalfLife=half_life, RadiopharmaceuticalStartTime=injected)
+    drug.RadiopharmaceuticalStartDateTime = stamp
     tags = dict(Units="BQML", DecayCorrection="START", PatientWeight=70, SeriesDate="20260317", SeriesTime="110000")
     return tags | dict(RadiopharmaceuticalInformationSequence=[drug]) | changes
 
@@ -208,10 +228,33 @@ def suv_tags(injected="100000", **changes):
         (suv_tags(DecayCorrection="NONE"), "decay correction"),
         (suv_tags(CorrectedImage=["DECY", "NORM"]), "attenuation"),
         (suv_tags("120000"), "cannot be right"),
+        (suv_tags("110020"), AT_INJECTION * 2 ** (-20 / 6586.2)),
+        (suv_tags(SeriesDate=None), SUV_FACTOR),
+        (suv_tags(PatientWeight=70_000), SUV_FACTOR),
+        (suv_tags(dose=200), SUV_FACTOR),
+        (suv_tags(dose=200_000), "check its unit"),
+        (suv_tags(dose=5.4), "MBq or mCi"),
+        (suv_tags(stamp="20260317090000+0000", TimezoneOffsetFromUTC="+0100"), SUV_FACTOR),
+        (suv_tags(stamp="20260317150000+0000"), SUV_FACTOR),
+        (suv_tags(None, stamp="20260317100000-0500"), SUV_FACTOR),
+        (suv_tags(stamp="20190101100000"), SUV_FACTOR),
+        (suv_tags(half_life=262_800), "dates of injection and scan"),
+        (suv_tags(half_life=262_800, stamp="20260314"), 2 * AT_INJECTION),
+        (suv_tags(**LATE, FrameReferenceTime=898_421), SUV_FACTOR),
+        (suv_tags(**LATE, FrameReferenceTime=600_000, Manufacturer="GE MEDICAL SYSTEMS"), SUV_FACTOR),
+        (suv_tags(**LATE, Manufacturer="GE MEDICAL SYSTEMS") | private(0x0009100D, "DT", "20260317110000"), SUV_FACTOR),
+        (suv_tags(**LATE, Manufacturer="SIEMENS") | private(0x00711022, "UN", b"20190101110000"), SUV_FACTOR),
+        (suv_tags(**LATE, DecayCorrection="NONE"), SUV_FACTOR * 2 ** (898.421 / 6586.2)),
+        (suv_tags(Units="CNTS", Manufacturer="Philips") | private(0x70531009, "UN", b"0.25"), SUV_FACTOR / 4),
+        (suv_tags(Units="GML", SUVType="LBM", PatientSex="M", PatientSize=1.75), 70 / 57.8),
+        (suv_tags(Units="GML", SUVType="LBMJAMES128", PatientSex="F", PatientSize=175), 70 / 51.22),
+        (suv_tags(Units="GML", SUVType="LBMJANMA", PatientSex="F", PatientSize=1.75), 70 / 45.197),
+        (suv_tags(Units="CM2ML", PatientSize=1.75), 70 / 18.481),
+        (suv_tags(Units="GML", SUVType="IBW", PatientSize=1.75), "sex"),
     ],
 )
 def test_suv_where_the_tags_allow_it(tmp_path, tags, outcome):
-    write_series(tmp_path, **tags)
+    write_series(tmp_path, more=tags)
     assert_in_place(read_image(tmp_path))
     if isinstance(outcome, str):
         with pytest.raises(PetganError, match=f"SUV cannot be computed.*{outcome}"):
@@ -323,3 +366,225 @@ def test_damaged_files_get_a_message(tmp_path, kind):
             assert np.isfinite(read_image(tmp_path / kind).values).all()
         except PetganError as error:
             assert str(tmp_path) in str(error)
+
+
+def test_the_ibsi_reference_objects_have_their_suv(shared, tmp_path):
+    with tarfile.open(shared / "other_programs" / "ibsi_suv_dro.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert len(folders := sorted(tmp_path.glob("DRO/DRO_*/PT"))) == 17
+    for folder in folders:
+        values = read_image(folder, suv=True).values
+        inside = values[values > 0]
+        stored_step = 0.01 / 0.264 if folder.parent.name == "DRO_2_3" else 0.003  # that one stores 5, 26 and 105
+        assert np.percentile(inside, (0, 50, 100)) == pytest.approx((0.2, 1, 4), abs=stored_step), folder
+
+
+def test_uncorrected_bids_frames_are_each_decayed_for_suv(tmp_path):
+    keys = dict(Units="Bq/mL", BodyWeight=70, InjectedRadioactivity=200, InjectedRadioactivityUnits="MBq")
+    keys |= dict(TracerRadionuclide="F18", InjectionStart=0, ImageDecayCorrected=False)
+    keys |= dict(FrameTimesStart=[-5, 3595], FrameDuration=[10, 10])
+    series = read_series(write_nifti(tmp_path / "a.nii", values=np.stack([ramp(AXIAL)] * 2), **keys), suv=True)
+    assert_in_place(series[0], AT_INJECTION)
+    assert_in_place(series[1], SUV_FACTOR)
+
+
+@pytest.mark.parametrize(("zone", "marked"), [("+00:00", UTC), ("+10:00", None)])
+def test_only_a_reference_time_in_utc_is_marked(tmp_path, zone, marked):
+    write_series(tmp_path / "dicom", **suv_tags(TimezoneOffsetFromUTC=zone.replace(":", "")))
+    keys = dict(TimeZero="10:59:00", TimeZone=zone, ImageDecayCorrected=True, ImageDecayCorrectionTime=60)
+    assert read_labelled(write_nifti(tmp_path / "a.nii", **keys)).facts.reference_time == time(11, tzinfo=marked)
+    assert read_labelled(tmp_path / "dicom").facts.reference_time.timetz() == time(11, tzinfo=marked)
+
+
+def multi_frame(folder, stored, frames, shared=None, **tags):
+    """`frames` holds the plane and the further groups of each frame."""
+    places = {name: [dataset(**geometry(AXIAL, 0))] for name in ("PlaneOrientationSequence", "PixelMeasuresSequence")}
+    groups = [dataset(PlanePositionSequence=[dataset(**geometry(AXIAL, z))], **more) for z, more in frames]
+    tags |= dict(SharedFunctionalGroupsSequence=[dataset(**places, **shared or {})], NumberOfFrames=len(frames))
+    return save(dataset(**pixels(stored), PerFrameFunctionalGroupsSequence=groups, **tags), folder)
+
+
+def test_enhanced_values_follow_the_mapping_and_frames_their_times(tmp_path):
+    def mapping(unit, slope):
+        units = [dataset(CodeValue=unit)]
+        return dataset(MeasurementUnitsCodeSequence=units, RealWorldValueSlope=slope, RealWorldValueIntercept=0)
+
+    times = [dataset(FrameAcquisitionDateTime=f"2026031711{minute}00") for minute in ("05", "00")]
+    frames = [(z, dict(FrameContentSequence=[when])) for when in times for z in range(5)]
+    stored = np.concatenate([ramp(AXIAL), 2 * ramp(AXIAL)])
+    shared = dict(RealWorldValueMappingSequence=[mapping("g/ml{SUVbw}", 0.001)])
+    shared |= dict(PixelValueTransformationSequence=[dataset(RescaleSlope=7)])
+    assert_in_place(read_image(multi_frame(tmp_path / "suv", stored, frames, shared), frame=1, suv=True), 0.002)
+    shared["RealWorldValueMappingSequence"].append(mapping("Bq/ml", 2.5))
+    tags = suv_tags(dose=200, DecayCorrection=None, Units=None, DecayCorrectionDateTime="20260317110000")
+    series = read_series(multi_frame(tmp_path / "bq", stored, frames, shared, **tags), suv=True)
+    assert series.starts_s == (0, 300)
+    assert_in_place(series[1], 2.5 * SUV_FACTOR)
+
+
+def test_legacy_converted_pet_written_by_highdicom(tmp_path):
+    from highdicom.legacy import LegacyConvertedEnhancedPETImage
+
+    tags = dict.fromkeys(
+        ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID"), ""
+    )
+    tags |= dict(StudyInstanceUID="1.2", FrameOfReferenceUID="1.3", StudyDate="20260317", StudyTime="090000")
+    tags |= dict(ImageType=["ORIGINAL", "PRIMARY"], ReferringPhysicianName="", Manufacturer="")
+    slices = [pydicom.dcmread(file) for file in write_series(tmp_path / "classic", **suv_tags(**tags))]
+    LegacyConvertedEnhancedPETImage(slices, "1.4", 1, "1.5", 1).save_as(tmp_path / "legacy.dcm")
+    assert_in_place(read_image(tmp_path / "legacy.dcm", suv=True), SUV_FACTOR)
+
+
+def test_gates_follow_their_trigger_times(tmp_path):
+    for gate, reference_ms in ((2, 300_002), (1, 300_010), (3, 300_007)):
+        tags = dict(SeriesType=["GATED", "IMAGE"], TriggerTime=300 * gate, FrameReferenceTime=reference_ms)
+        write_series(tmp_path, scale=gate, SeriesInstanceUID="1.2.3", **tags)
+    for gate in (1, 2, 3):
+        assert_in_place(read_image(tmp_path, frame=gate), gate)
+
+
+@pytest.mark.parametrize("slope", [None, 0])
+def test_a_slice_without_its_slope_is_refused(tmp_path, slope):
+    item = pydicom.dcmread(file := write_series(tmp_path)[3])
+    item.RescaleSlope = slope
+    item.save_as(file)
+    with pytest.raises(PetganError, match=f"{file.name}: has no rescale slope"):
+        read_image(tmp_path)
+
+
+def test_a_ct_may_change_its_spacing_but_not_skip_a_slice(tmp_path):
+    values, tags = ramp(AXIAL, (13, 6, 7)), dict(Modality="CT", SeriesInstanceUID="1.2", KVP=100)
+    files = [
+        save(dataset(**pixels(values[z]), **geometry(AXIAL, z), **tags), tmp_path) for z in (0, 1, 2, 3, 4, 6, 8, 10)
+    ]
+    ct = read_labelled(tmp_path)
+    assert (ct.facts.kvp, ct.image.units, ct.image.voxel_mm) == (100, "HU", (4, 3, 2))
+    assert ct.image.values == pytest.approx(values[:11])
+    files[2].unlink()
+    with pytest.raises(PetganError, match="1 slice is missing"):
+        read_image(tmp_path)
+
+
+def test_xmedcon_and_hrrt_interfile(tmp_path):
+    values = ramp(np.array([[2.0, 0, 0, -6], [0, 3, 0, -9], [0, 0, -4, 8], [0, 0, 0, 1]]))
+    common = STIR_HEADER.replace("image scaling factor[1] := 2\n", "")
+    values.astype("<f4").tofile(tmp_path / "b.i")
+    hrrt = common.replace("imagedata byte order := BIGENDIAN", "data format := image").replace("a.v", "b.i")
+    (tmp_path / "b.i.hdr").write_text(hrrt)
+    assert_in_place(read_image(tmp_path / "b.i"))
+    slopes = np.array([1, 2, 4, 0.5, 8])
+    ((values - 9) / slopes[:, None, None]).astype(">f4").tofile(tmp_path / "a.v")
+    keys = "".join(
+        f"quantification units := {s}\nNUD/rescale slope := {s}\nNUD/rescale intercept := 9\n" for s in slopes
+    )
+    (tmp_path / "a.h33").write_text(common + keys)
+    assert_in_place(image := read_image(tmp_path / "a.h33"))
+    assert image.units == "unknown"
+
+
+@pytest.mark.parametrize(("rows", "left"), [("1", 1), ("-1", -1)])
+def test_the_image_orientation_settles_a_feet_first_siemens_image(tmp_path, rows, left):
+    np.indices(SHAPE)[2].astype(">f4").tofile(tmp_path / "a.v")
+    keys = f"%SMS-MI version number:=3.9\n%patient orientation:=FFS\n%image orientation:={{{rows},0,0,0,1,0}}\n"
+    (tmp_path / "a.v.hdr").write_text(STIR_HEADER + keys)
+    assert (np.diff(read_image(tmp_path / "a.v.hdr").values) == 2 * left).all()
+
+
+def test_ecat_is_signed_scaled_and_placed_as_nibabel_places_it(tmp_path):
+    main, directory, frame = bytearray(512), bytearray(512), bytearray(512)
+    main[:9] = b"MATRIX72v"
+    struct.pack_into(">3h", main, 46, 72, 962, 7)
+    struct.pack_into(">f", main, 144, 4)  # the calibration factor
+    struct.pack_into(">h", main, 330, 3)  # head first, supine
+    struct.pack_into(">h", main, 354, 1)  # frames
+    struct.pack_into(">8i", directory, 0, 30, 2, 0, 1, 0x01010001, 3, 4, 1)
+    struct.pack_into(">5h16xf4x3f2I", frame, 0, 6, 3, 7, 6, 5, 0.5, 0.2, 0.2, 0.4, 60_000, 30_000)
+    stored = np.arange(210).astype(">i2")
+    (tmp_path / "a.v").write_bytes(main + directory + frame + stored.tobytes())
+    theirs = nibabel.ecat.load(tmp_path / "a.v")
+    nibabel.Nifti1Image(theirs.get_fdata(), theirs.affine).to_filename(tmp_path / "a.nii")
+    series, expected = read_series(tmp_path / "a.v"), read_image(tmp_path / "a.nii")
+    assert (series[0].values == expected.values).all() and (series.starts_s, series.durations_s) == ((30,), (60,))
+    assert series[0].affine_lps == pytest.approx(expected.affine_lps)
+    (tmp_path / "a.v").write_bytes(main + directory + frame + (-stored).astype(">i2").tobytes())
+    assert read_image(tmp_path / "a.v").values.min() == -418
+
+
+def test_minc_files_that_come_with_nibabel(tmp_path):
+    folder = Path(nibabel.__file__).parent / "tests" / "data"
+    for name, frames in (("tiny.mnc", 1), ("small.mnc", 1), ("minc1_4d.mnc", 2), ("minc2_4d.mnc", 2)):
+        theirs, series = nibabel.load(folder / name), read_series(folder / name)
+        last = theirs.get_fdata()[-1] if frames > 1 else theirs.get_fdata()
+        expected = read_image(write_nifti(tmp_path / "a.nii", RAS @ theirs.affine, last.T))
+        assert len(series) == frames and np.allclose(series[-1].values, expected.values)
+        assert series[-1].affine_lps == pytest.approx(expected.affine_lps)
+
+
+def test_public_files_of_other_programs(shared, tmp_path):
+    folder = shared / "other_programs"
+    packed = folder / "synthetic_ecat_integer_16x16x16x4.v.gz"
+    (tmp_path / "a.v").write_bytes(gzip.decompress(packed.read_bytes()))
+    for series in map(read_series, (packed, tmp_path / "a.v")):
+        assert [(image.values.shape, image.units) for image in series] == [((16, 16, 16), "Bq/mL")] * 4
+        assert series.starts_s == (0, 10, 20, 30)
+    labels = read_labels(folder / "SegmentationOverlapping.seg.nrrd")
+    assert (len(labels.layers), labels.names[1], len(set(labels.names.values()))) == (2, "ribs", 8)
+    assert {int(n) for layer in labels.layers for n in np.unique(layer.values)} == {0, *labels.names}
+    assert (
+        read_labels(folder / "SegmentationOverlapping.seg.nrrd", folder / "desc-aseg_dseg.tsv").names[1]
+        == "Left-Cerebral-Exterior"
+    )
+
+
+def segments_in_place(labels):
+    """The ramp's values under each region."""
+    return {
+        name: sorted(
+            v for layer in labels.layers for v in ramp(layer.affine_lps, layer.values.shape)[layer.values == n].round()
+        )
+        for n, name in labels.names.items()
+    }
+
+
+def two_masks(overlap):
+    masks = np.zeros((*SHAPE, 2), np.uint8)
+    masks[[0, 3], 1:3, :4, 0], masks[3:, 2 if overlap else 3 :, 2:, 1] = 1, 1
+    return masks, {name: sorted(ramp(AXIAL)[masks[..., n] > 0]) for n, name in enumerate(("liver", "lesion"))}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL", "LABELMAP"])
+def test_segmentations_written_by_highdicom(tmp_path, kind):
+    from highdicom.seg import Segmentation, SegmentDescription
+    from pydicom.sr import Code
+
+    tags = dict.fromkeys(
+        ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID"), ""
+    )
+    tags |= dict(StudyInstanceUID="1.2", FrameOfReferenceUID="1.3", StudyDate="20260317", StudyTime="090000")
+    slices = [pydicom.dcmread(file) for file in write_series(tmp_path, **tags)]
+    masks, expected = two_masks(overlap=kind != "LABELMAP")
+    tissue = Code("85756007", "SCT", "Tissue")
+    described = [SegmentDescription(n, name, tissue, tissue, "MANUAL") for n, name in enumerate(expected, 1)]
+    Segmentation(slices, masks, kind, described, "1.4", 1, "1.5", 1, "a", "b", "c", "d").save_as(tmp_path / "seg.dcm")
+    assert segments_in_place(read_labels(tmp_path / "seg.dcm")) == segments_in_place(read_labels(tmp_path)) == expected
+    assert_in_place(read_image(tmp_path))
+
+
+def test_layers_of_a_slicer_segmentation_may_share_a_value(tmp_path):
+    masks, expected = two_masks(overlap=True)
+    image = SimpleITK.GetImageFromArray(masks, isVector=True)
+    image.SetSpacing((2, 3, 4))
+    image.SetOrigin(AXIAL[:3, 3])
+    for n, name in enumerate(expected):
+        for key, value in (("Name", name), ("Layer", n), ("LabelValue", 1)):
+            image[f"Segment{n}_{key}"] = str(value)
+    SimpleITK.WriteImage(image, tmp_path / "a.seg.nrrd")
+    labels = read_labels(tmp_path / "a.seg.nrrd")
+    assert segments_in_place(labels) == expected and labels.oriented
+
+
+def test_labels_without_an_orientation_say_so(tmp_path):
+    nibabel.Nifti1Image(np.ones(SHAPE, np.uint8), None).to_filename(tmp_path / "a.nii")
+    labels = read_labels(tmp_path / "a.nii")
+    assert not labels.oriented and "left and right" in labels.notes[0]

@@ -79,8 +79,8 @@ def _levels(path: Path, corners: Coordinates, heights: Coordinates, uneven: bool
         if (wide := gaps >= _MISSING_GAP * usual).any():
             at, missing = wide.argmax(), int(np.round(gaps / usual - 1)[wide].sum())
             raise PetganError(
-                f"{path}: {'1 slice is' if missing == 1 else f'{missing} slices are'} missing: they lie {usual[at]:.3g} "
-                f"mm apart, but there is none between {heights[at]:.1f} and {heights[at + 1]:.1f} mm. Copy them all."
+                f"{path}: {'1 slice is' if missing == 1 else f'{missing} slices are'} missing: there is none between "
+                f"{heights[at]:.1f} and {heights[at + 1]:.1f} mm. Copy the whole series."
             )
         if uneven:
             count = round(span / max(gaps.min(), _FINEST_CT_MM)) + 1

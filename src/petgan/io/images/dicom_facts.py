@@ -62,7 +62,8 @@ class Timing:
         isotope = isotope or find_isotope(code.get("CodeMeaning"))
         self.half_life_s = self.drug.number("RadionuclideHalfLife") or (isotope.half_life_s if isotope else None)
         self.correction = first.text("DecayCorrection") or {"NO": "NONE"}.get(first.text("DecayCorrected"), "")
-        self.start, self.injection = self._start(), self._injection()
+        self.start = self._start()
+        self.injection, self.dated = self._injection()
         stated = self._stamp(first.text("DecayCorrectionDateTime"))
         self.reference = {"START": self.start, "ADMIN": self.injection, "NONE": None}.get(self.correction, stated)
 
@@ -100,17 +101,19 @@ class Timing:
         offset_s -= 0 if maker.startswith("GE") else self._mean_decay_s(first)
         return acquired - timedelta(seconds=offset_s if 0 < offset_s < 86_400 else 0)
 
-    def _injection(self) -> datetime | None:
+    def _injection(self) -> tuple[datetime | None, bool]:
+        """And whether its date and the scan's are both known."""
         text = self.drug.text("RadiopharmaceuticalStartDateTime")
         stamp, clock = self._stamp(text), self._moment(self.drug, "RadiopharmaceuticalStartTime")
-        if clock and not stamp and (stamp := self._stamp(f"{text[:8]}{clock:%H%M%S}")):  # a date without its time
-            text = ""
-        self.dated = bool(stamp and self.start and self.start.date() != _NO_DATE)
-        if stamp and text.endswith(("+0000", "-0000")) and not self.zone:
-            if clock and clock_difference_s(stamp, clock):
-                return _nearest(clock, stamp)
-            self.notes.append("The injection's time is in UTC. The scan's names no time zone, and is taken as UTC too.")
-        return stamp or (clock and _nearest(clock, self.start or clock))
+        if clock and not stamp:
+            stamp = self._stamp(f"{text[:8]}{clock:%H%M%S}")  # a date without its time
+        elif stamp and text.endswith(("+0000", "-0000")) and not self.zone:
+            if clock and clock_difference_s(stamp, clock):  # which is on the local clock
+                stamp = _nearest(clock, stamp + timedelta(hours=6))
+            else:
+                self.notes.append("The injection's time is in UTC. The scan's has no time zone, and is taken as UTC.")
+        dated = bool(stamp and self.start and self.start.year > _NO_DATE.year)
+        return stamp or (clock and _nearest(clock, self.start or clock)), dated
 
     def starts_s(self) -> list[float | None]:
         starts = [min(filter(None, map(self.acquired, frame)), default=None) for frame in self.frames]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,16 +13,13 @@ import numpy as np
 
 from petgan.core.errors import PetganError
 from petgan.core.image import Image, ImageSeries, ascending
+from petgan.core.naming import names_in
 from petgan.io.images.stored import ImageFacts, StoredImage, decoding, is_dicom, starts_with
 from petgan.io.interfile import header_beside
 
 ALL_FRAMES = "mean"
-UNKNOWN_METHOD = "unknown"
 _RESULT = "image.nii.gz"
 _COHORT_TABLE = "cohort.csv"
-_METHOD = re.compile(r"(?<![a-z])(osem[-_+ ]?psf|osem|mlem|bsrem|fbp|gan|truth)(?![a-z])", re.I)
-_SHARED_SUFFIXES = (".img", ".v.hdr", ".i.hdr", ".hdr", ".mhdr", ".v", ".i", ".i33")
-_GENERIC = {"image", "dicom", "pet"}
 
 
 class Format(NamedTuple):
@@ -142,7 +138,7 @@ def open_image(path: Path, series: str | None = None, modality: str = "PT") -> S
     if not np.isfinite(stored.affine_lps).all() or abs(np.linalg.det(stored.affine_lps)) < 1e-9:
         raise PetganError(f"{path}: its voxel size or orientation is zero or not a number. Export the image again.")
     if not stored.facts.oriented:
-        note = f"The file does not settle its orientation: left and right may be exchanged."
+        note = "The file does not settle its orientation: left and right may be exchanged."
         return replace(stored, facts=replace(stored.facts, notes=(*stored.facts.notes, note)))
     return stored
 
@@ -185,17 +181,6 @@ def expand_cohorts(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
-def without_suffix(name: str) -> str:
-    suffixes = (*(suffix for known in FORMATS for suffix in known.suffixes), *_SHARED_SUFFIXES)
-    return next((name[: -len(suffix)] for suffix in suffixes if name.lower().endswith(suffix)), name)
-
-
-def image_name(path: Path) -> str:
-    """The name by which a user knows an image: the file's, or the folder's where the file's says nothing."""
-    parts = [without_suffix(part) for part in path.absolute().parts[:0:-1] if part != ".."]
-    return next((part for part in parts if part and part.lower() not in _GENERIC), path.name)
-
-
 def _results_in(folder: Path) -> list[Path]:
     """A cohort's results lie in SUBJECT or SUBJECT/METHOD. Hidden folders are the remains of killed runs."""
     found = (file.parent for depth in ("*", "*/*") for file in folder.glob(f"{depth}/{_RESULT}"))
@@ -203,31 +188,5 @@ def _results_in(folder: Path) -> list[Path]:
 
 
 def _names(path: Path, facts: ImageFacts) -> tuple[str, str]:
-    subject, method = _names_in(path)
+    subject, method = names_in(path)
     return facts.subject or subject, facts.method or method
-
-
-def _names_in(path: Path) -> tuple[str, str]:
-    """Subject and method from names: `sub-01_rec-osem_pet`, `s01_osem`, `s01/osem` or `osem/s01`."""
-    name = image_name(path)
-    if bids := re.match(r"sub-[^_]+(_ses-[^_]+)?", name):
-        named = re.search(r"_rec-([^_]+)", name)
-        if named:
-            return bids[0], named[1]
-    folder = next(
-        (image_name(p.parent) for p in (path.absolute(), *path.absolute().parents) if without_suffix(p.name) == name),
-        "",
-    )
-    if found := _METHOD.search(name):
-        subject = name[: found.start()].strip("-_. ")
-        if subject:  # what follows the method's name is its settings
-            return subject, _spelling(name[found.start() :])
-        rest = name[found.end() :].strip("-_. ")
-        if rest and not re.match(r"\d+(i|it|x|mm)|tof|psf", rest, re.I):
-            return rest, _spelling(found[0])
-        return folder or name, _spelling(name)
-    return bids[0] if bids else name, _spelling(folder) if _METHOD.match(folder) else UNKNOWN_METHOD
-
-
-def _spelling(method: str) -> str:
-    return re.sub(r"^osem[-_+ ]?psf", "osem-psf", method.lower())
