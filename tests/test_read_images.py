@@ -371,7 +371,8 @@ def test_damaged_files_get_a_message(tmp_path, kind):
 def test_the_ibsi_reference_objects_have_their_suv(shared, tmp_path):
     with tarfile.open(shared / "other_programs" / "ibsi_suv_dro.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    assert len(folders := sorted(tmp_path.glob("DRO/DRO_*/PT"))) == 17
+    folders = sorted(tmp_path.glob("DRO/DRO_*/PT"))
+    assert len(folders) == 17
     for folder in folders:
         values = read_image(folder, suv=True).values
         inside = values[values > 0]

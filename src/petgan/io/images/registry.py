@@ -13,7 +13,7 @@ import numpy as np
 
 from petgan.core.errors import PetganError
 from petgan.core.image import Image, ImageSeries, ascending
-from petgan.core.naming import names_in
+from petgan.core.naming import UNKNOWN_METHOD, image_name, names_in  # noqa: F401
 from petgan.io.images.stored import ImageFacts, StoredImage, decoding, is_dicom, starts_with
 from petgan.io.interfile import header_beside
 
@@ -118,6 +118,12 @@ def read_facts(path: Path, series: str | None = None) -> ImageFacts:
 def read_names(path: Path, series: str | None = None) -> tuple[str, str]:
     """The subject and method that `read_labelled` gives, from the headers alone."""
     return _names(path, read_facts(path, series))
+
+
+def is_image(path: Path) -> bool:
+    """By its name, for commands that also take a sinogram."""
+    suffixes = (*(suffix for known in FORMATS for suffix in known.suffixes), ".v", ".v.hdr", ".i", ".i.hdr", ".i33")
+    return path.is_dir() or path.name.lower().endswith(suffixes) or (path.is_file() and _is_analyze(path))
 
 
 def open_image(path: Path, series: str | None = None, modality: str = "PT") -> StoredImage:
