@@ -56,8 +56,8 @@ def test_any_window_matches_a_count_word_by_word(tmp_path_factory, seed, count, 
             source.layout
         )
     assert np.array_equal(np.concatenate([counts.prompts(segment) for segment in source.layout.segments]), prompts)
-    assert np.array_equal(counts.delayeds.per_plane, delayeds.sum((1, 2)))
-    assert np.array_equal(counts.delayeds.pattern, delayeds.sum(0))
+    assert np.array_equal(counts.delayeds().per_plane, delayeds.sum((1, 2)))
+    assert np.array_equal(counts.delayeds().pattern, delayeds.sum(0))
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,61 @@ In every bin, `mean = product of factors * line integral + sum of additive terms
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
 from petgan.core.geometry import Array
 from petgan.core.scanners import Scanner
-from petgan.core.segments import Layout, Reader
-from petgan.core.sinogram import Correction, ScanInfo, Statistics
+from petgan.core.segments import Layout, Reader, Segment
+from petgan.core.sinogram import ScanInfo, Statistics, Totals
+
+# Terms are named by their `Correction`, or else by one of these.
+KEPT, SCALE, BACKGROUND = "kept fraction", "scale", "randoms and scatter"
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform:
+    """A reader whose values are the same in every plane."""
+
+    values: Array
+
+    @classmethod
+    def of(cls, value: float) -> Uniform:
+        return cls(np.full((1, 1, 1), value, np.float32))
+
+    def __call__(self, segment: Segment) -> Array:
+        return self.values
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A reader whose parts can also be used apart, which is cheaper where they vary along different axes."""
+
+    parts: tuple[Reader, ...]
+
+    def __call__(self, segment: Segment) -> Array:
+        return reduce(np.multiply, (part(segment) for part in self.parts))
+
+
+@dataclass(frozen=True, eq=False)
+class Summable:
+    """A reader with a short cut to its `direct_sum`."""
+
+    read: Reader
+    direct: Callable[[], Array]
+
+    def __call__(self, segment: Segment) -> Array:
+        return self.read(segment)
+
+
+def direct_sum(layout: Layout, read: Reader) -> Array:
+    """All segments added into the direct planes at their mid-points."""
+    if isinstance(read, Summable):
+        return read.direct()
+    return layout.summed(read, layout.direct)(layout.direct.segments[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +76,8 @@ class Additive:
     """Expected counts that are not trues."""
 
     read: Reader  # all TOF bins together
-    # The counts of one stored TOF bin, in direct planes, for its share of `read`. None: the source does not say.
+    # One stored TOF bin, for its share of `read`: on any scale, in any cells that evenly cover (direct planes,
+    # views, bins). None: the source does not say.
     in_tof_bin: Callable[[int], Array] | None = None
 
 
@@ -48,6 +95,12 @@ class ProjectionData:
     prompts: Reader  # all TOF bins together
     events: Callable[[], Iterator[Events]] | None = None  # the same prompts with their TOF bins, if they are counts
     scanner: Scanner | None = None
-    factors: Mapping[Correction, Reader] = field(default_factory=dict)  # efficiencies; 0 marks a dead bin
-    additive: Mapping[Correction, Additive] = field(default_factory=dict)
+    factors: Mapping[str, Reader] = field(default_factory=dict)  # efficiencies; 0 marks a dead bin
+    additive: Mapping[str, Additive] = field(default_factory=dict)
     mu_map: AttenuationMap | None = None
+    totals: Callable[[], Totals] | None = None
+
+    def scaled(self, factor: float, name: str) -> ProjectionData:
+        """With a constant factor called `name`, which makes the image `factor` times as large."""
+        parts = (*([self.factors[name]] if name in self.factors else []), Uniform.of(1 / factor))
+        return replace(self, factors={**self.factors, name: Product(parts) if parts[1:] else parts[0]})

@@ -10,10 +10,14 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import SinogramGeometry
 
 
+def mashing(crystals: int, views: int) -> int:
+    """How many of the ring's views each stored view sums."""
+    return max(round(crystals / (2 * views)), 1)
+
+
 def mashing_rad(crystals: int, views: int) -> float:
     """Summing neighbouring views turns the first one by this angle, which no header states."""
-    mashing, rest = divmod(crystals, 2 * views)
-    return (mashing - 1) * math.pi / crystals if mashing and not rest else 0.0
+    return (mashing(crystals, views) - 1) * math.pi / crystals if crystals and not crystals % (2 * views) else 0.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,11 @@ class Scanner:
     ring_gap_period: int | None = None  # and one ring in so many
     view_offset_rad: float = 0.0
     verified: bool = True
+    tof_window_ps: float = 0.0  # the coincidence window, which the TOF bins fill
+    tof_fwhm_ps: float = 0.0  # as the vendor's reconstruction has it
+    tof_offset_ps: float = 0.0
+    energy_window_kev: tuple[float, float] = (435.0, 650.0)
+    energy_resolution: float = 0.115  # the FWHM at 511 keV, as a share
 
     @property
     def radius_mm(self) -> float:
@@ -70,7 +79,10 @@ class Scanner:
 _MCT = Scanner("mct", "Biograph mCT", ("1104",), 55, 672, 427.6, 4.054, 2.005, 400, 168, 11, 49, 4.4, 6.7, 14, 14)
 _MMR = Scanner("mmr", "Biograph mMR", ("2008",), 64, 504, 328.0, 4.0625, 2.0445, 344, 252, 11, 60, 4.3, 6.7, 9)
 _VISION = Scanner("vision", "Biograph Vision", ("1208",), 80, 798, 410.0, 3.29114, 1.6, 520, 50, 19, 79, 3.6, 7.0, 21)
-_VISION = replace(_VISION, view_offset_rad=0.0324)
+_MCT = replace(_MCT, tof_window_ps=4062.5, tof_fwhm_ps=580.0, tof_offset_ps=39.0625)
+_VISION = replace(_VISION, view_offset_rad=0.0324, tof_window_ps=4726.62, tof_fwhm_ps=214.0, tof_offset_ps=4.333)
+_VISION = replace(_VISION, energy_window_kev=(435.0, 585.0), energy_resolution=0.1)
+_MMR = replace(_MMR, energy_window_kev=(430.0, 610.0), energy_resolution=0.145)
 _LIKE_MCT = replace(_MCT, verified=False)
 _HORIZON = replace(_LIKE_MCT, crystals=560, face_radius_mm=360.0, face_bin_mm=2.02, bins=360, views=140)
 _TRUEPOINT = replace(_LIKE_MCT, bins=336, views=336)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from petgan.core.geometry import Array, SinogramGeometry
+
+_MM_PER_PS = 0.299792458 / 2  # along the line, for each picosecond between the two photons
+_CACHED_BINS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,14 @@ class TimeOfFlight:
     centres_mm: tuple[float, ...]  # of each bin, in stored order, with the time offset
     bin_mm: float
     fwhm_mm: float
+
+    @classmethod
+    def of(cls, order: Sequence[int], bin_ps: float, fwhm_ps: float, offset_ps: float = 0.0) -> TimeOfFlight | None:
+        """From the signed number of each stored bin. None for a single bin, or if a figure is unknown."""
+        if len(order) < 2 or not (bin_ps > 0 and fwhm_ps > 0):
+            return None
+        centres_mm = tuple((number * bin_ps + offset_ps) * _MM_PER_PS for number in order)
+        return cls(centres_mm, bin_ps * _MM_PER_PS, fwhm_ps * _MM_PER_PS)
 
 
 @dataclass(frozen=True)
@@ -142,6 +154,10 @@ class Layout:
         nested = all(any(home.holds(segment) for home in self.segments) for segment in finer.segments)
         return nested and bool((finer.plane_map(self) >= 0).all())
 
+    def cached(self, read: Reader) -> Reader:
+        """`read`, remembering its segments if they are small enough."""
+        return cache(read) if self.planes * self.geometry.views * self.geometry.bins <= _CACHED_BINS else read
+
     def summed(self, read: Reader, target: Layout) -> Reader:
         """`read`, with its planes summed into those of `target`. Into `direct`, this is single-slice rebinning."""
         if target.segments == self.segments:
@@ -159,3 +175,7 @@ class Layout:
             return total
 
         return read_sum
+
+
+def ones(segment: Segment) -> Array:
+    return np.ones((segment.planes, 1, 1), np.float32)

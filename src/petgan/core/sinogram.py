@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -40,6 +41,7 @@ class ScanInfo:
 
     scanner: str | None = None
     resolution_fwhm_mm: float | None = None
+    energy_window_kev: tuple[float, float] | None = None
     patient_position: str = "HFS"  # a DICOM Patient Position term
     # Where the centre of the stack lies in patient coordinates, given the bed's position.
     centre_lps_mm: tuple[float, float, float] = (0.0, 0.0, 0.0)
@@ -53,9 +55,18 @@ class ScanInfo:
     injected_bq: float | None = None
     injection_time: datetime | None = None
     decay_factor: float | None = None  # the factor applied, which refers activity to `scan_start`
+    calibration: float | None = None  # the factor at hand, which applies once every other correction is in
     corrections: frozenset[Correction] = frozenset()  # all that `Sinogram.corrected` includes
     units: str = "proportional counts"  # or "Bq/mL"
     notes: tuple[str, ...] = ()  # steps taken and assumptions made, for the summary and the sidecar
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The counts of one frame and bed as the file holds them, before any correction."""
+
+    prompts: float
+    delayeds: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +84,7 @@ class Sinogram:
     background: Array | None = None
     poses: tuple[Pose, ...] = STILL  # known motion, which the iterative methods model
     statistics: Statistics = Statistics.PRECORRECTED  # POISSON: `values` are raw counts, and the terms correct them
+    totals: Totals | None = None
 
     def __post_init__(self) -> None:
         if self.values.shape != self.geometry.shape:
@@ -82,6 +94,11 @@ class Sinogram:
     def corrected(self) -> Array:
         trues = self.values if self.background is None else self.values - self.background
         return np.asarray(trues if self.multiplier is None else trues * self.multiplier, np.float32)
+
+    def scaled(self, factor: float, name: str) -> Sinogram:
+        """With `factor` in its multiplier, so that its values stay counts."""
+        multiplier = np.ones((1, 1, 1), np.float32) if self.multiplier is None else self.multiplier
+        return replace(self, multiplier=multiplier * np.float32(factor))
 
     def slab(self, first: int, stop: int) -> Sinogram:
         """A view of planes `first` up to `stop`. The scan's facts, its position included, stay as they are."""
@@ -94,8 +111,11 @@ class Sinogram:
         return replace(self, values=values, geometry=geometry, multiplier=multiplier, background=background)
 
 
-def noted(sinogram: Sinogram, *notes: str) -> Sinogram:
-    return replace(sinogram, info=replace(sinogram.info, notes=tuple(dict.fromkeys(sinogram.info.notes + notes))))
+Data = TypeVar("Data", bound=Any)  # a `Sinogram` or `ProjectionData`
+
+
+def noted(data: Data, *notes: str) -> Data:
+    return replace(data, info=replace(data.info, notes=tuple(dict.fromkeys(data.info.notes + notes))))
 
 
 def missing(info: ScanInfo) -> list[str]:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
 
+from petgan.core.data import Additive, Events, direct_sum
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Array, Coordinates
+from petgan.core.geometry import Coordinates
 from petgan.core.scanners import Scanner
 from petgan.core.segments import Layout, Reader
-from petgan.core.sinogram import ScanInfo
+from petgan.core.sinogram import ScanInfo, Statistics, Totals
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +33,20 @@ class Delayeds:
 
 @dataclass(frozen=True, eq=False)
 class Counts:
-    layout: Layout
-    prompts: Reader  # summed over TOF bins
-    delayeds: Delayeds | None = None
+    layout: Layout  # with `tof` only if the file really holds those bins
+    prompts: Reader  # over all TOF bins
+    events: Callable[[], Iterator[Events]]
+    delayeds: Callable[[], Delayeds] | None = None
     blocks: int = 1  # how many TOF bins the file really held
+    tof_bins: tuple[Reader, ...] = ()  # each of them, for a sinogram
+    statistics: Statistics | None = None  # if the file declares them
+    # The terms that come with the data, as in `ProjectionData`.
+    factors: Mapping[str, Reader] = field(default_factory=dict)
+    additive: Mapping[str, Additive] = field(default_factory=dict)
+
+    def totals(self) -> Totals:
+        prompts = float(direct_sum(self.layout, self.prompts).sum(dtype=np.float64))
+        return Totals(prompts, float(self.delayeds().per_plane.sum()) if self.delayeds else None)
 
 
 class PlaneSums(Enum):
@@ -60,8 +71,8 @@ class Source:
     imported: bool = False
     kept: float = 1.0  # the fraction of events that `read` keeps
     obstacles: tuple[str, ...] = ()  # why it cannot be reconstructed, with the remedies
-    # The multiplier and background that come with the data, as in `Sinogram`.
-    terms: Callable[[], tuple[Array | None, Array | None]] | None = None
+    has_terms: bool = False  # whether `read` gives efficiencies too
+    rescale: float = 1.0  # refers data that are corrected for decay to the start of their set
 
     def usable(self) -> Source:
         if self.obstacles:

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Coordinates
 from petgan.core.image import Image, scanner_to_lps
+from petgan.core.segments import Layout, Reader
 from petgan.core.sinogram import ScanInfo
 from petgan.core.source import Source
 from petgan.corrections import attenuation_map
+from petgan.corrections.rebinning import tilted
 from petgan.io.interfile import find_header, read_header
 from petgan.io.scans.keys import has_bed_position
 from petgan.io.scans.options import LoadOptions
@@ -66,11 +68,15 @@ def place(source: Source, options: LoadOptions) -> PlacedMap:
     return PlacedMap(per_mm, geometry.bin_mm, reached, unit, affine[:3] @ _middle(image))
 
 
-def line_integrals(source: Source, options: LoadOptions, emission: Array) -> tuple[Array, tuple[str, ...]]:
-    """The logarithms of the correction factors in the direct planes, and notes on them."""
+def line_integrals(placed: PlacedMap, layout: Layout) -> Reader:
     from petgan.operators.planar import project
 
-    placed = place(source, options)
+    return tilted(layout, project(placed.per_mm, placed.pixel_mm, layout.geometry))
+
+
+def check(placed: PlacedMap, source: Source, options: LoadOptions, emission: Array) -> tuple[str, ...]:
+    from petgan.operators.planar import project
+
     integrals = project(placed.per_mm, placed.pixel_mm, source.layout.geometry)
     if integrals.max() > math.log(1e9):
         raise PetganError(f"{options.mu_map}: it would absorb everything. Check its units, and --mu-scale.")
@@ -86,4 +92,4 @@ def line_integrals(source: Source, options: LoadOptions, emission: Array) -> tup
     notes = [f"Attenuation comes from a map in {placed.unit}, placed by its coordinates."]
     if beyond := int((~placed.reached).sum()):
         notes.append(f"The map does not reach {beyond} of the planes; its end slices are repeated there.")
-    return integrals, tuple(notes)
+    return tuple(notes)

@@ -1,4 +1,8 @@
-"""Fourier rebinning (Defrise et al., IEEE Trans Med Imaging 16:145, 1997), and its inverse for attenuation.
+"""From projection data to a 2D stack: single-slice and Fourier rebinning, and its inverse for attenuation.
+
+Single-slice rebinning sums prompts, efficiencies and background alike, so counts stay Poisson. FORE (Defrise et al.,
+IEEE Trans Med Imaging 16:145, 1997) works on corrected data. Its result is put back on the scale of those sums, so
+that the reconstruction still knows which bins are noisy.
 
 Over a whole turn, the frequency (k, w) of a sinogram comes from the distance k / w along the line. A tilted line
 is there `slope * k / w` away from its mid-point, so that frequency belongs to another direct plane. On bins that
@@ -9,16 +13,20 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
+from petgan.core.data import SCALE, Product, ProjectionData, Uniform, direct_sum
+from petgan.core.dead_bins import fill, reciprocal
 from petgan.core.geometry import Array, SinogramGeometry, mirrored
 from petgan.core.segments import Layout, Reader, Segment
-from petgan.operators.support import DIRECTIONS_RAD, Support
+from petgan.core.sinogram import Correction, Sinogram, Statistics
+from petgan.operators.support import DIRECTIONS_RAD, Support, find_support
 
 Spectrum = NDArray[np.complex64]
 _LOW_INDEX = 2  # up to this frequency index on both axes, the distance is not defined well enough
@@ -90,10 +98,6 @@ class _Frequencies:
                 yield slice(self.low + start, self.low + stop), int(planes[start])
 
 
-def is_symmetric(layout: Layout) -> bool:
-    return all(segment.opposite in layout.segments for segment in layout.segments)
-
-
 def fourier_rebin(layout: Layout, read: Reader, weigh: Reader) -> Array:
     """Direct planes from fully corrected segments without gaps. `weigh` gives each plane's inverse variance.
 
@@ -162,3 +166,90 @@ def tilted(layout: Layout, direct: Array) -> Reader:
         return pair[segment] / np.float32(cos_tilt(layout, segment))
 
     return read
+
+
+def _parts(factors: Iterable[Reader]) -> Iterator[Reader]:
+    for factor in factors:
+        yield from _parts(factor.parts) if isinstance(factor, Product) else [factor]
+
+
+class Efficiency:
+    """The product of factors, as one value for each plane and one for each bin. Frames can share it."""
+
+    def __init__(self, layout: Layout, parts: tuple[Reader, ...]) -> None:
+        self.layout, self.parts = layout, parts
+
+    def split(self, segment: Segment, parts: Iterable[Reader]) -> tuple[Array, Array]:
+        per_plane, per_bin = np.full((segment.planes, 1, 1), 1 / cos_tilt(self.layout, segment), np.float32), None
+        for values in (part(segment) for part in parts):
+            if values[0].size == 1:
+                per_plane = per_plane * values
+            else:
+                per_bin = values if per_bin is None else per_bin * values
+        return per_plane, np.ones((1, 1, 1), np.float32) if per_bin is None else per_bin
+
+    @cached_property
+    def direct(self) -> Array:
+        varying = [part for part in self.parts if not isinstance(part, Uniform)]
+        summed = direct_sum(self.layout, lambda segment: np.multiply(*self.split(segment, varying)))
+        return reduce(np.multiply, (part.values for part in self.parts if isinstance(part, Uniform)), summed)
+
+    @cached_property
+    def multiplier(self) -> Array | None:
+        return None if self.direct[0].size == 1 and (self.direct == 1).all() else reciprocal(self.direct)
+
+
+def _fore(data: ProjectionData, efficiency: Efficiency) -> Array:
+    split = lru_cache(2)(lambda segment: efficiency.split(segment, efficiency.parts))
+
+    def corrected(segment: Segment) -> Array:
+        per_plane, multiplier = split(segment)[0], reciprocal(split(segment)[1])
+        if not data.additive and multiplier.size == 1:
+            return data.prompts(segment) * reciprocal(per_plane)
+        trues = reduce(np.subtract, (term.read(segment) for term in data.additive.values()), data.prompts(segment))
+        trues = np.multiply(trues, multiplier, out=trues if data.additive else None)
+        trues *= reciprocal(per_plane)
+        return fill(trues, multiplier > 0)
+
+    def weights(segment: Segment) -> Array:
+        return split(segment)[0] * split(segment)[1].mean((1, 2), keepdims=True)
+
+    return fourier_rebin(data.layout, corrected, weights)
+
+
+def rebin(
+    data: ProjectionData, fore: bool, efficiency_of: Callable[[Layout, tuple[Reader, ...]], Efficiency] = Efficiency
+) -> Sinogram:
+    """The data in direct planes, with their TOF bins summed. A caching `efficiency_of` serves many frames."""
+    layout, geometry, parts = data.layout, data.layout.geometry, list(_parts(data.factors.values()))
+    scales = [part for part in parts if isinstance(part, Uniform) and part.values.size == 1]
+    efficiency = efficiency_of(layout, tuple(part for part in parts if part not in scales))
+    norm = data.factors.get(Correction.NORMALISATION) if layout.is_3d else None
+    mixed = [
+        p for p in _parts([norm] if norm else []) if not isinstance(p, Uniform) and p(layout.segments[0])[0].size > 1
+    ]
+
+    def summed(read: Reader) -> Array:
+        """A norm can declare a bin dead in one segment alone. Its counts must then stay out of the sum."""
+        return direct_sum(
+            layout, Product((read, lambda segment: Product(tuple(mixed))(segment) > 0)) if mixed else read
+        )
+
+    if fore:
+        data.prompts(layout.segments[0])  # list mode is then histogrammed once, and not once more for the sum
+    values = summed(data.prompts)
+    background = reduce(np.add, (summed(term.read) for term in data.additive.values())) if data.additive else None
+    counted = not fore and bool(layout.is_3d or data.factors or data.additive)  # bare data could be anything
+    statistics = data.statistics if counted else Statistics.PRECORRECTED
+    totals = data.totals() if data.totals else None
+    stack = Sinogram(
+        values, geometry, data.info, efficiency.multiplier, background, statistics=statistics, totals=totals
+    )
+    if fore:
+        values = _fore(data, efficiency)
+        values *= efficiency.direct
+        values += 0 if background is None else background
+        if support := find_support(stack):
+            np.copyto(values, stack.values, where=missing_lines(geometry, support))
+        stack = replace(stack, values=values)
+    return stack.scaled(1 / math.prod(part.values.item() for part in scales), SCALE) if scales else stack

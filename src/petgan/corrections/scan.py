@@ -1,50 +1,68 @@
-"""A scan of any kind as 2D stacks with their pending corrections, by frame and bed."""
+"""A scan of any kind, by frame and bed: as projection data with their named corrections, or as 2D stacks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from petgan.core.data import KEPT, SCALE, AttenuationMap, ProjectionData, Summable, direct_sum
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.progress import Progress
-from petgan.core.sinogram import Correction, Sinogram
-from petgan.corrections import mu_map as load_mu_map
-from petgan.corrections import stack as load_stack
-from petgan.corrections import terms as load_terms
-from petgan.corrections import timing as corrections
-from petgan.corrections.stack import Bed, Survey
+from petgan.core.segments import Layout, Reader
+from petgan.core.sinogram import Correction, Sinogram, Statistics, Totals, noted
+from petgan.core.source import Counts, Source
+from petgan.corrections import mu_map, rebinning, terms, timing
+from petgan.corrections.survey import Survey, survey
+from petgan.io.scans.correction_files import Term
 from petgan.io.scans.options import LoadOptions, Rebinning
 from petgan.io.scans.registry import Identity, Sources, identify, open_sources
 
-__all__ = ["Identity", "LoadOptions", "Rebinning", "Scan", "identify", "load_scan"]
+__all__ = ["Identity", "LoadOptions", "Rebinning", "Scan", "identify", "load_scan", "open_scan"]
 
 
-@dataclass(frozen=True)
-class Totals:
-    """The counts of a stack as the file holds them, before any correction."""
+def _read(source: Source, layout: Layout) -> Counts:
+    counts = source.read(layout)
+    if isinstance(counts.prompts, Summable):
+        return counts
+    prompts = layout.cached(counts.prompts)
+    return replace(counts, prompts=Summable(prompts, cache(partial(direct_sum, layout, prompts))))
 
-    prompts: float
-    delayeds: float | None
+
+def _factors(
+    source: Source, layout: Layout, found: Survey, norm: Term | None, acf: Term | None, placed: mu_map.PlacedMap | None
+) -> dict[str, Reader]:
+    """Those of one bed, which its frames share."""
+    factors: dict[str, Reader] = {}
+    if normalisation := terms.normalisation(source, layout, norm, found):
+        factors[Correction.NORMALISATION] = normalisation
+    if acf:
+        factors[Correction.ATTENUATION] = terms.survival(layout, partial(terms.acf_logarithms, acf, layout))
+    elif placed:
+        factors[Correction.ATTENUATION] = terms.survival(layout, partial(mu_map.line_integrals, placed, layout))
+    return factors
 
 
 class Scan:
-    """The frames, or gates, of a scan. Each is a tuple of beds, read when it is asked for."""
+    """The frames, or gates, of a scan. `data` gives one bed as measured; indexing gives all beds as 2D stacks."""
 
     def __init__(self, sources: Sources, options: LoadOptions) -> None:
         self.path, self.name, self.files = sources.identity.files[0], sources.identity.name, sources.identity.files
-        self.gated, self.listmode = sources.gated, sources.identity.list_mode
+        self.gated, self.listmode, self.beds = sources.gated, sources.identity.list_mode, len(sources.frames[0])
         durations = [frame[0].info.duration_s or 0 for frame in sources.frames]
         self.reference = int(np.argsort(durations, kind="stable")[len(durations) // 2])
-        self.totals: dict[tuple[int, int], Totals] = {}  # by frame and bed, once read
+        self.totals: dict[tuple[int, int], Totals] = {}
         self._sources, self._options = sources, options
-        self._survey: Survey | None = None
-        self._bed: tuple[tuple, Bed] | None = None
-        self._mu: dict[int, tuple[Array, tuple[str, ...]]] = {}
-        self._last: tuple[int, tuple[Sinogram, ...]] | None = None
+        # Each of these remembers its last result, which is large, and which the next frame may use again.
+        self._read, self._factors, self._efficiency = (lru_cache(1)(f) for f in (_read, _factors, rebinning.Efficiency))
+        self._place = lru_cache(1)(mu_map.place)
+        self._last: dict[int, tuple[Sinogram, ...]] = {}
+        source, files, counts = self._open(self.reference, 0)
+        self._survey = survey(source, counts, options, "norm" in files)
 
     def __len__(self) -> int:
         return len(self._sources.frames)
@@ -54,73 +72,93 @@ class Scan:
 
     def __getitem__(self, frame: int) -> tuple[Sinogram, ...]:
         frame = range(len(self))[frame]
-        if self._survey is None and frame != self.reference:
-            self[self.reference]
-        if not self._last or self._last[0] != frame:
-            self._last = None
-            self._last = frame, tuple(self._stack(frame, bed) for bed in range(len(self._sources.frames[frame])))
-        return self._last[1]
+        if frame not in self._last:
+            self._last.clear()
+            self._last[frame] = tuple(self.rebinned(self.data(frame, bed)) for bed in range(self.beds))
+            self.totals |= {(frame, bed): s.totals for bed, s in enumerate(self._last[frame]) if s.totals}
+        return self._last[frame]
 
     @property
     def mu_map(self) -> tuple[Array, float] | None:
         """The first bed's map in 1/mm, as centred (planes, y, x) on scanner axes, and its pixel size in mm."""
-        if not self._options.mu_map:
-            return None
-        placed = load_mu_map.place(self._sources.frames[0][0], self._options)
-        return placed.per_mm, placed.pixel_mm
+        placed = self._place(self._sources.frames[0][0], self._options) if self._options.mu_map else None
+        return (placed.per_mm, placed.pixel_mm) if placed else None
 
-    def _stack(self, frame: int, bed_index: int) -> Sinogram:
-        source, options = self._sources.frames[frame][bed_index], self._options
-        terms = load_terms.find_terms(source, options, self._sources.place(frame, bed_index))
-        layout = load_terms.working_layout(source, terms)
-        fore = self._survey.fore if self._survey else options.rebinning != Rebinning.SSRB or not source.listmode
-        by_segment = fore or bool(terms.keys() - {"acf"})
-        counts = load_stack.read_counts(source, layout if by_segment else layout.direct)
-        direct = load_stack.direct_prompts(counts)
-        delayeds = float(counts.delayeds.per_plane.sum()) if counts.delayeds else None
-        self.totals[frame, bed_index] = Totals(float(direct.sum(dtype=np.float64)), delayeds)
-        if self._survey is None:
-            self._survey = load_stack.survey(source, counts, direct, options, "norm" in terms)
-        if options.mu_map and bed_index not in self._mu:
-            self._mu[bed_index] = load_mu_map.line_integrals(source, options, direct)
-        mu, notes = self._mu.get(bed_index, (None, ()))
-        key = (bed_index, layout, *(terms[name].origin for name in ("norm", "acf") if name in terms))
-        if not self._bed or self._bed[0] != key:
-            self._bed = key, Bed(source, layout, terms, self._survey, mu)
-        stack = load_stack.to_stack(source, counts, direct, terms, self._bed[1])
-        if len(self) == 1 or len(self._sources.frames[frame]) > 1:
-            self._bed = None  # no next frame can use it, and it can be large
-        return self._in_time(corrections.noted(stack, *notes), source.imported)
+    def rebinned(self, data: ProjectionData) -> Sinogram:
+        """`data`, with any further corrections, as a 2D stack. All frames of the scan are rebinned the same way."""
+        stack = rebinning.rebin(data, self._survey.fore, self._efficiency)
+        self._read.cache_clear()
+        if len(self) == 1:
+            for remembering in (self._factors, self._efficiency, self._place):
+                remembering.cache_clear()
+        return noted(stack, *self._survey.rebinning_notes)
 
-    def _in_time(self, stack: Sinogram, imported: bool) -> Sinogram:
-        options, several = self._options, len(self) > 1 or len(self._sources.frames[0]) > 1
-        if options.decay or (options.decay is None and (not imported or options.calibration)):
-            stack = corrections.correct_decay(stack)
-        by_default = (self.listmode or several) and not imported
-        if options.frame_length or (options.frame_length is None and (by_default or options.calibration)):
-            stack = corrections.per_second(stack)
-        for asked, kind, flag in (
-            (options.decay, Correction.DECAY, "--decay"),
-            (options.frame_length, Correction.FRAME_LENGTH, "--per-second"),
+    def _open(self, frame: int, bed: int) -> tuple[Source, dict[str, Term], Counts]:
+        source = self._sources.frames[frame][bed]
+        files = terms.find_terms(source, self._options, self._sources.place(frame, bed))
+        return source, files, self._read(source, terms.working_layout(source, files))
+
+    def data(self, frame: int = 0, bed: int = 0) -> ProjectionData:
+        """One frame of one bed, with its segments and TOF bins."""
+        options, found, typical = self._options, self._survey, self._sources.frames[self.reference][bed]
+        source, files, counts = self._open(frame, bed)
+        layout, notes, done = counts.layout, found.notes, source.info.corrections | terms.corrected_by(files)
+        placed = self._place(self._sources.frames[0][bed], options) if options.mu_map else None
+        factors = self._factors(typical, layout, found, files.get("norm"), files.get("acf"), placed)
+        additive = terms.from_files(files, layout, factors.get(Correction.NORMALISATION), source.kept)
+        if counts.delayeds and Correction.RANDOMS not in done:
+            additive[Correction.RANDOMS] = terms.from_delayeds(counts, found.gaps)
+            notes, done = (*notes, "Randoms come from the smoothed delayed counts."), done | {Correction.RANDOMS}
+        if placed:
+            notes += (
+                mu_map.check(placed, source, options, direct_sum(layout, counts.prompts)) if source is typical else ()
+            )
+            done |= {Correction.ATTENUATION}
+        statistics = counts.statistics or found.statistics
+        data = ProjectionData(
+            layout,
+            replace(source.info, corrections=done, calibration=options.calibration or source.info.calibration),
+            statistics,
+            counts.prompts,
+            counts.events if statistics == Statistics.POISSON else None,
+            source.scanner,
+            {**counts.factors, **factors},
+            {**counts.additive, **additive},
+            AttenuationMap(placed.per_mm, placed.pixel_mm) if placed else None,
+            counts.totals,
+        )
+        for name, factor in ((KEPT, 1 / source.kept), (SCALE, source.rescale)):
+            data = data.scaled(factor, name) if factor != 1 else data
+        return self._in_time(noted(data, *notes), source.imported)
+
+    def _in_time(self, data: ProjectionData, imported: bool) -> ProjectionData:
+        options, several = self._options, self.listmode or len(self) > 1 or self.beds > 1
+        for name, correct, kind, usual in (
+            ("decay", timing.correct_decay, Correction.DECAY, not imported),
+            ("frame_length", timing.per_second, Correction.FRAME_LENGTH, several and not imported),
         ):
-            if asked and kind not in stack.info.corrections:
-                raise PetganError(f"{self.path}: {flag} needs timing or a half-life that it lacks. Add them to it.")
-        return corrections.calibrate(stack, options.calibration) if options.calibration else stack
+            asked = getattr(options, name)
+            data = correct(data) if asked or (asked is None and (usual or options.calibration)) else data
+            if asked and kind not in data.info.corrections:
+                raise PetganError(f"{self.path}: `{name}` needs timing or a half-life that it lacks. Add them to it.")
+        return timing.calibrate(data)
 
 
-def load_scan(path: str | Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
-    """Open a sinogram, a set, list mode or an imported file, and read its reference frame.
-
-    `progress` follows that first reading only.
-    """
+def open_scan(path: str | Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
+    """Open a sinogram, a set, list mode or an imported file, and survey its reference frame under `progress`."""
     options = options or LoadOptions()
     listening = [progress] if progress else []
     sources = open_sources(Path(path), options, lambda fraction: listening[0](fraction) if listening else None)
-    for frame in sources.frames:
-        for source in frame:
-            load_terms.check_once(source, options)
+    for source in sources.listed:
+        terms.check_once(source, options)
     scan = Scan(sources, options)
-    scan[scan.reference]
     if listening:
         listening.pop()(1.0)
+    return scan
+
+
+def load_scan(path: str | Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
+    """`open_scan`, with the reference frame rebinned, so that any fault in it or in its corrections shows now."""
+    scan = open_scan(path, options, progress)
+    scan[scan.reference]
     return scan

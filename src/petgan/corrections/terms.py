@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from petgan.core.data import BACKGROUND, Additive, Product, Summable, Uniform, direct_sum
+from petgan.core.dead_bins import reciprocal
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, SinogramGeometry
-from petgan.core.segments import Layout, Reader, Segment
+from petgan.core.segments import Layout, Reader, Segment, ones
 from petgan.core.sinogram import Correction
-from petgan.core.source import PlaneSums, Source
-from petgan.corrections.timing import reciprocal
+from petgan.core.source import Counts, PlaneSums, Source
+from petgan.corrections.efficiency import smooth_randoms
+from petgan.corrections.rebinning import tilted
+from petgan.corrections.survey import Survey
 from petgan.io.scans.correction_files import DebugFolder, Term, bare_term, read_terms
 from petgan.io.scans.options import LoadOptions
 
@@ -29,6 +33,12 @@ _CORRECTS = {
     "normalised_scatter": {Correction.SCATTER},
 }
 IN_COUNTS = ("background", "randoms", "scatter")
+_ADDITIVE = {
+    "background": BACKGROUND,
+    "randoms": Correction.RANDOMS,
+    "scatter": Correction.SCATTER,
+    "normalised_scatter": Correction.SCATTER,
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ def check_once(source: Source, options: LoadOptions) -> None:
         raise PetganError(f"{source.path}: already corrected for {min(done)}. Give --e7-folder the raw sinogram.")
     if options.ring_pairs and Correction.NORMALISATION in done:
         raise PetganError(f"{source.path}: already normalised, which covers the ring pairs. Leave out --ring-pairs.")
-    if source.imported and source.terms and (options.norm or options.e7_folder or options.ring_pairs):
+    if source.imported and source.has_terms and (options.norm or options.e7_folder or options.ring_pairs):
         raise PetganError(f"{source.path}: its efficiencies were settled on import. Give that option to petgan import.")
     if options.calibration and Correction.CALIBRATION in done:
         raise PetganError(f"{source.path}: already calibrated. Leave out --calibration.")
@@ -149,7 +159,7 @@ def summed_to(term: Term, layout: Layout, read: Reader) -> Reader:
 
 def norm_efficiency(term: Term, layout: Layout) -> Reader:
     def efficiency(segment: Segment) -> Array:
-        norm = term.read(segment) / np.float32(term.blocks)
+        norm = term.read(segment) / np.float32(term.counts.blocks)
         sample = norm.ravel()[:: max(norm.size // 10_007, 1)]
         usual = np.percentile(sample[sample > 0], 25) if (sample > 0).any() else 1
         return reciprocal(np.where(norm > 1e6 * usual, np.float32(0), norm))  # STIR marks dead bins with huge values
@@ -166,14 +176,12 @@ def _on_bins(values: Array, own: SinogramGeometry, wanted: SinogramGeometry) -> 
 
 def acf_logarithms(term: Term, layout: Layout) -> Reader:
     """Line integrals of mu. Factors of other bins are interpolated, and those of direct planes alone are tilted."""
-    from petgan.corrections.rebinning import tilted
-
     own = term.layout
     if own.geometry.shape[:2] != layout.geometry.shape[:2]:
         raise _mismatch(term, layout)
 
     def logarithm(segment: Segment) -> Array:
-        factors = term.read(segment) / np.float32(term.blocks)
+        factors = term.read(segment) / np.float32(term.counts.blocks)
         if np.mean((factors > 0) & (factors < 0.95)) > 0.02 and np.mean(factors > 1.05) < 0.02:
             raise PetganError(f"{term.path}: its values are below 1, so they attenuate. Give --acf their reciprocals.")
         if factors.max() > 1e9 or factors.max() <= 0:
@@ -184,8 +192,8 @@ def acf_logarithms(term: Term, layout: Layout) -> Reader:
         return logarithm
     central = replace(own, segments=tuple(s for s in own.segments if abs(s.ring_difference) <= 1))
     whole = own.direct.segments[0]
-    ones = central.summed(lambda segment: np.ones((segment.planes, 1, 1), np.float32), own.direct)
-    return tilted(layout, central.summed(logarithm, own.direct)(whole) * reciprocal(ones(whole)))
+    total, planes = (central.summed(read, own.direct)(whole) for read in (logarithm, ones))
+    return tilted(layout, total * reciprocal(planes))
 
 
 def normalised_scatter(term: Term, layout: Layout) -> Reader:
@@ -196,3 +204,52 @@ def normalised_scatter(term: Term, layout: Layout) -> Reader:
         raise _mismatch(term, layout)
     direct = cache(lambda: term.read(term.layout.segments[0]))
     return lambda segment: direct()[layout.positions(segment)]
+
+
+def normalisation(source: Source, layout: Layout, norm: Term | None, found: Survey) -> Reader | None:
+    """The norm, or else the gaps, and the ring pairs that each plane sums."""
+    parts = [layout.cached(norm_efficiency(norm, layout))] if norm else []
+    if not norm and found.gaps is not None:
+        parts.append(Uniform(found.gaps[None]))
+    if found.pairs or (not norm and layout.segments != source.layout.segments):
+        parts.append(cache(source.layout.summed(found.pairs or ones, layout)))
+    return Product(tuple(parts)) if parts else None
+
+
+def survival(layout: Layout, logarithms: Callable[[], Reader]) -> Reader:
+    """The share of pairs that attenuation spares. The line integrals are not made until it is read."""
+    made = cache(logarithms)
+    return layout.cached(lambda segment: np.exp(-made()(segment)))
+
+
+def _in_tof_bin(term: Term, layout: Layout) -> Callable[[int], Array] | None:
+    own = term.layout.tof
+    if not layout.tof or term.counts.blocks != len(layout.tof.centres_mm):
+        return None
+    # A STIR file and a Siemens file store the same bins in different orders.
+    stored = np.argsort((own or layout.tof).centres_mm)[np.argsort(np.argsort(layout.tof.centres_mm))]
+    return lambda index: direct_sum(term.layout, term.counts.tof_bins[stored[index]])
+
+
+def from_delayeds(counts: Counts, gaps: Array | None) -> Additive:
+    """Randoms are even over the TOF bins."""
+    assert counts.delayeds
+    layout, delayeds = counts.layout, counts.delayeds
+    smooth = cache(lambda: smooth_randoms(delayeds(), gaps))
+
+    def totals(segment: Segment) -> Array:
+        return smooth()[0][layout.stored(segment)]
+
+    return Additive(Summable(lambda s: totals(s) * smooth()[1], lambda: direct_sum(layout, totals) * smooth()[1]))
+
+
+def from_files(terms: dict[str, Term], layout: Layout, norm: Reader | None, kept: float) -> dict[str, Additive]:
+    """The files describe all events, of which the share `kept` is used."""
+    additive = {}
+    for name, term in terms.items():
+        if name in _ADDITIVE:
+            parts = [summed_to(term, layout, term.read)] if name in IN_COUNTS else [normalised_scatter(term, layout)]
+            parts += [norm] if norm and name not in IN_COUNTS else []
+            parts += [Uniform.of(kept)] * (kept < 1)
+            additive[_ADDITIVE[name]] = Additive(Product(tuple(parts)), _in_tof_bin(term, layout))
+    return additive

@@ -1,14 +1,15 @@
-"""Corrections of a 2D stack: dead bins, decay, frame length and calibration."""
+"""Decay, frame length and calibration, for projection data and for 2D stacks. Each applies only once."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from petgan.core.dead_bins import fill, fill_gaps, reciprocal  # noqa: F401
-from petgan.core.sinogram import QUANTITATIVE, Correction, Sinogram, missing, noted  # noqa: F401
+from petgan.core.sinogram import QUANTITATIVE, Correction, Data, missing, noted  # noqa: F401
+
+_NOT_CALIBRATED = "The calibration is not applied: Bq/mL also needs"
 
 
 def decay_factor(start_s: float, duration_s: float, half_life_s: float) -> float:
@@ -17,36 +18,36 @@ def decay_factor(start_s: float, duration_s: float, half_life_s: float) -> float
     return math.exp(rate * start_s) * rate * duration_s / -math.expm1(-rate * duration_s)
 
 
-def scaled(sinogram: Sinogram, factor: float, *corrections: Correction) -> Sinogram:
-    """The sinogram with `factor` in its multiplier, so that its values stay counts."""
-    multiplier = np.ones((1, 1, 1), np.float32) if sinogram.multiplier is None else sinogram.multiplier
-    info = replace(sinogram.info, corrections=sinogram.info.corrections | set(corrections))
-    return replace(sinogram, multiplier=multiplier * np.float32(factor), info=info)
+def _corrected(data: Data, factor: float, kind: Correction, **facts: Any) -> Data:
+    info = replace(data.info, corrections=data.info.corrections | {kind}, **facts)
+    return replace(data, info=info).scaled(factor, kind)
 
 
-def correct_decay(sinogram: Sinogram) -> Sinogram:
-    """Refer the data to the scan's start, if that is still to do and the half-life and timing are known."""
-    info = sinogram.info
+def correct_decay(data: Data) -> Data:
+    """Refer the data to the scan's start, if the half-life and timing are known."""
+    info = data.info
     if Correction.DECAY in info.corrections or not (info.half_life_s and info.duration_s):
-        return sinogram
+        return data
     start_s = info.frame_start_s or 0.0
     if abs(start_s) > 30 * info.half_life_s:
-        return noted(sinogram, "The frame starts over 30 half-lives from the scan's start; decay is not corrected.")
+        return noted(data, "The frame starts over 30 half-lives from the scan's start; decay is not corrected.")
     factor = decay_factor(start_s, info.duration_s, info.half_life_s)
-    return scaled(replace(sinogram, info=replace(info, decay_factor=factor)), factor, Correction.DECAY)
+    return _corrected(data, factor, Correction.DECAY, decay_factor=factor)
 
 
-def per_second(sinogram: Sinogram) -> Sinogram:
-    info = sinogram.info
-    if Correction.FRAME_LENGTH in info.corrections or not info.duration_s:
-        return sinogram
-    return scaled(sinogram, 1 / info.duration_s, Correction.FRAME_LENGTH)
+def per_second(data: Data) -> Data:
+    if Correction.FRAME_LENGTH in data.info.corrections or not data.info.duration_s:
+        return data
+    return _corrected(data, 1 / data.info.duration_s, Correction.FRAME_LENGTH)
 
 
-def calibrate(sinogram: Sinogram, factor: float) -> Sinogram:
-    """To Bq/mL, but only once every other correction is in."""
-    info = sinogram.info
+def calibrate(data: Data) -> Data:
+    """To Bq/mL with `info.calibration`, but only once every other correction is in. Call it again after adding one."""
+    info = data.info
+    if not info.calibration or Correction.CALIBRATION in info.corrections:
+        return data
+    notes = tuple(note for note in info.notes if not note.startswith(_NOT_CALIBRATED))
     if lacking := [kind for kind in QUANTITATIVE if kind not in info.corrections]:
-        return noted(sinogram, f"The calibration is not applied: Bq/mL also needs {', '.join(lacking)}.")
-    in_bq = replace(sinogram, info=replace(info, units="Bq/mL"))
-    return scaled(in_bq, factor / (info.branching_fraction or 1), Correction.CALIBRATION)
+        return replace(data, info=replace(info, notes=(*notes, f"{_NOT_CALIBRATED} {', '.join(lacking)}.")))
+    factor = info.calibration / (info.branching_fraction or 1)
+    return _corrected(data, factor, Correction.CALIBRATION, units="Bq/mL", notes=notes)

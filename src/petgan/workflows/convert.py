@@ -105,8 +105,7 @@ def import_scan(
             return stacks.summary((output, output.with_suffix(".s")), stacks.typical[0].geometry.shape)
         with hdf5.writer(staged, stacks.scan.gated, _provenance(stacks.scan, options, "import")) as file:
             for frame, bed, stack in stacks:
-                totals = asdict(stacks.scan.totals[frame, bed])
-                file.add(frame, bed, stack, {name: total for name, total in totals.items() if total is not None})
+                file.add(frame, bed, stack)
     return stacks.summary((output,), stacks.typical[0].geometry.shape)
 
 

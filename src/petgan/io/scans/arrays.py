@@ -6,20 +6,20 @@ import math
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Array, SinogramGeometry
+from petgan.core.geometry import SinogramGeometry
 from petgan.core.overrides import Overrides
 from petgan.core.scanners import Scanner, find_scanner, mashing_rad
 from petgan.core.segments import Layout, Segment, siemens_segments
 from petgan.core.sinogram import Correction, ScanInfo
 from petgan.core.source import Counts, PlaneSums, Source
 from petgan.io.scans import keys as scan_keys
-from petgan.io.scans.blocks import MAX_STACK_BINS, check_sizes, check_values, margins
+from petgan.io.scans.blocks import MAX_STACK_BINS, Blocks, check_sizes
 
 _VALUES, _DELAYEDS, _LIVE = ("sinogram", "prompts"), ("delayeds", "randoms"), ("valid_bins",)
 
@@ -59,26 +59,13 @@ def _values(path: Path, arrays: dict[str, np.ndarray], by_view: bool) -> np.ndar
     return values
 
 
-@dataclass(frozen=True, eq=False)
-class ArrayBlocks:
-    path: Path
-    layout: Layout
-    values: np.ndarray
-
-    def __call__(self, segment: Segment) -> Array:
-        with np.errstate(over="ignore"):
-            values = np.array(self.values[self.layout.stored(segment)], np.float32, order="C")
-        check_values(self.path, values)
-        return values
-
-
-def array_blocks(path: Path, layouts: Sequence[Layout]) -> ArrayBlocks:
+def array_blocks(path: Path, layouts: Sequence[Layout]) -> Blocks:
     """A correction array in the first of `layouts` that it fits. One (views, bins) array serves every plane."""
     values = _values(path, _load(path), False)
     for layout in layouts:
         shape = (layout.planes, *layout.geometry.shape[1:])
         if values.shape in (shape, (1, *shape[1:])):
-            return ArrayBlocks(path, layout, np.broadcast_to(values, shape))
+            return Blocks.in_memory(path, layout, np.broadcast_to(values, shape))
     raise PetganError(f"{path}: its shape {values.shape} does not fit the scan. Save (planes, views, bins).")
 
 
@@ -136,12 +123,15 @@ def describe_array(path: Path, overrides: Overrides) -> Source:
     )
 
     def read(target: Layout) -> Counts:
-        randoms = None if delayeds is None else margins(layout, ArrayBlocks(path, layout, delayeds))
-        prompts = layout.summed(ArrayBlocks(path, layout, values), target)
-        return Counts(target, prompts, randoms and randoms.summed(layout, target))
+        randoms = None if delayeds is None else Blocks.in_memory(path, layout, delayeds)
+        counts = Blocks.in_memory(path, layout, values).counts(target, randoms)
+        return (
+            counts if live is None else replace(counts, factors={"valid bins": lambda segment: np.float32(live != 0)})
+        )
 
-    terms = None if live is None else lambda: ((np.asarray(live) != 0).astype(np.float32), None)
     obstacles += scan_keys.unknown_lengths(geometry, radius_mm, False)
     raw_3d = layout.is_3d and Correction.NORMALISATION not in info.corrections
     sums = PlaneSums.RING_PAIRS if raw_3d else PlaneSums.EVEN
-    return Source(path, layout, info, read, scanner, 1, sums, span, obstacles=tuple(obstacles), terms=terms)
+    return Source(
+        path, layout, info, read, scanner, 1, sums, span, obstacles=tuple(obstacles), has_terms=live is not None
+    )

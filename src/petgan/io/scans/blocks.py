@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
+from petgan.core.data import Events
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
-from petgan.core.segments import Layout, Reader, Segment
+from petgan.core.segments import Layout, Segment
 from petgan.core.source import Counts, Delayeds
 from petgan.io.interfile import Payload
 
 MAX_SIDE = 4096  # views, bins, rings and TOF bins
 MAX_STACK_BINS = 1 << 29
 _LARGEST_VALUE = 1e30
+_EVENT_BINS = 1 << 22
 
 
 def check_sizes(path: Path, planes: int, views: int, bins: int, tof_bins: int = 1) -> None:
@@ -64,41 +68,76 @@ def _sum(blocks: Iterator[np.ndarray]) -> np.ndarray:
     return total
 
 
-def margins(layout: Layout, read: Reader) -> Delayeds:
-    per_plane, pattern = [], np.zeros(layout.geometry.shape[1:])
-    for segment in layout.segments:
-        values = read(segment)
-        per_plane.append(values.sum((1, 2)).astype(np.float64))
-        pattern += values.sum(0)
-    return Delayeds(np.concatenate(per_plane), pattern)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Blocks:
-    """The sum of the whole sinograms that start at `offsets`: one for each TOF bin."""
+    """Whole sinograms, one for each TOF bin. As a reader, it gives their sum."""
 
-    payload: Payload
+    path: Path
     layout: Layout
-    dtype: np.dtype
-    offsets: tuple[int, ...] = (0,)
-    by_view: bool = False  # each segment is (views, planes, bins)
+    parts: tuple[Callable[[Segment], np.ndarray], ...]  # the numbers as they are stored
     scale: float = 1.0
 
+    @classmethod
+    def in_file(
+        cls, payload: Payload, layout: Layout, dtype: np.dtype, offsets: Iterable[int], by_view: bool = False
+    ) -> Blocks:
+        """With `by_view`, each segment is stored as (views, planes, bins)."""
+
+        def part(offset: int, segment: Segment) -> np.ndarray:
+            planes, views, bins = shape = layout.shape(segment)
+            start = offset + layout.stored(segment).start * views * bins * dtype.itemsize
+            flat = payload.map(dtype, start, math.prod(shape))
+            return flat.reshape(views, planes, bins).swapaxes(0, 1) if by_view else flat.reshape(shape)
+
+        return cls(payload.path, layout, tuple(partial(part, offset) for offset in offsets))
+
+    @classmethod
+    def in_memory(cls, path: Path, layout: Layout, values: np.ndarray) -> Blocks:
+        return cls(path, layout, (lambda segment: values[layout.stored(segment)],))
+
     def __call__(self, segment: Segment) -> Array:
-        planes, views, bins = shape = self.layout.shape(segment)
-        start = self.layout.stored(segment).start * views * bins * self.dtype.itemsize
-        blocks = (self.payload.map(self.dtype, offset + start, math.prod(shape)) for offset in self.offsets)
         with np.errstate(over="ignore", invalid="ignore"):
-            flat = _sum(blocks)
-            total = flat.reshape(views, planes, bins).swapaxes(0, 1) if self.by_view else flat.reshape(shape)
+            stored = _sum(part(segment) for part in self.parts)
             # Segments are only read on the way to a stack. A stack outlives the reading, and must not map the file.
-            total = np.array(total, np.float32, order="C", copy=None if self.layout.is_3d else True)
+            total = np.array(stored, np.float32, order="C", copy=None if self.layout.is_3d else True)
             if self.scale != 1:
                 total = total * np.float32(self.scale)
-        if self.dtype.kind == "f" or self.scale != 1:
-            check_values(self.payload.path, total)
+        if stored.dtype.kind == "f" or self.scale != 1:
+            check_values(self.path, total)
         return total
 
+    def _margins(self) -> Delayeds:
+        per_plane, pattern = [], np.zeros(self.layout.geometry.shape[1:])
+        for values in map(self, self.layout.segments):
+            per_plane.append(values.sum((1, 2)).astype(np.float64))
+            pattern += values.sum(0)
+        return Delayeds(np.concatenate(per_plane), pattern)
+
+    def _events(self, target: Layout) -> Iterator[Events]:
+        """The bins that hold counts, a few planes at a time."""
+        planes, size = self.layout.plane_map(target), target.geometry.views * target.geometry.bins
+        step = max(_EVENT_BINS // size, 1)
+        for (index, part), segment in product(enumerate(self.parts), self.layout.segments):
+            values, homes = part(segment), planes[self.layout.stored(segment)]
+            starts = (homes + (index * target.planes if target.tof else 0)) * size
+            for first in range(0, segment.planes, step):
+                flat = values[first : first + step].ravel()
+                if len(at := np.flatnonzero(flat > 0)):
+                    counts = flat[at].astype(np.float32) * np.float32(self.scale)
+                    check_values(self.path, counts)
+                    edges = np.arange(len(flat) // size + 1) * size
+                    at += np.repeat(starts[first : first + step] - edges[:-1], np.diff(np.searchsorted(at, edges)))
+                    yield Events(at, counts)
+
     def counts(self, target: Layout, delayeds: Blocks | None = None) -> Counts:
-        randoms = margins(self.layout, delayeds).summed(self.layout, target) if delayeds else None
-        return Counts(target, self.layout.summed(self, target), randoms, len(self.offsets))
+        if target.tof and len(target.tof.centres_mm) != len(self.parts):
+            target = replace(target, tof=None)
+        read = self.layout.summed(self, target)
+        return Counts(
+            target,
+            read,
+            partial(self._events, target),
+            cache(lambda: delayeds._margins().summed(self.layout, target)) if delayeds else None,
+            len(self.parts),
+            tuple(self.layout.summed(replace(self, parts=(part,)), target) for part in self.parts),
+        )

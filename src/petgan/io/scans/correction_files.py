@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from petgan.core.errors import PetganError
+from petgan.core.geometry import Array
 from petgan.core.overrides import Overrides
-from petgan.core.segments import Layout, Reader
+from petgan.core.segments import Layout, Segment
 from petgan.core.sinogram import Correction
-from petgan.core.source import Source
+from petgan.core.source import Counts, Source
 from petgan.io.interfile import Payload, existing, header_beside, read_header
 from petgan.io.scans.arrays import array_blocks, is_array
 from petgan.io.scans.blocks import Blocks, block_bytes
-from petgan.io.scans.siemens import debug_blocks, order_prompts
+from petgan.io.scans.siemens import COMPRESSED, debug_counts
 from petgan.io.scans.sinogram_files import open_header, sources_of
 
 _SCATTER = "scatter_estim2d_"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Term:
-    """A correction sinogram. `read` gives the sum of its `blocks` TOF bins."""
+    """A correction sinogram. Two are equal if they are the same data set of the same file."""
 
     path: Path
-    layout: Layout
-    read: Reader
-    blocks: int = 1
-    index: int = 0  # among the file's data sets
+    counts: Counts = field(compare=False)
+    index: int = 0
     corrections: frozenset[Correction] = frozenset()  # those that its values include
 
     @property
-    def origin(self) -> tuple[Path, int]:
-        return self.path, self.index
+    def layout(self) -> Layout:
+        return self.counts.layout
+
+    def read(self, segment: Segment) -> Array:
+        """The sum of its TOF bins."""
+        return self.counts.prompts(segment)
 
 
 def _layouts(scan: Source) -> list[Layout]:
@@ -44,7 +48,7 @@ def _layouts(scan: Source) -> list[Layout]:
     return [scan.layout, *spanned, scan.layout.direct]
 
 
-def _bare_blocks(path: Path, scan: Source, counts: set[int]) -> Blocks:
+def _bare(path: Path, scan: Source, counts: set[int]) -> tuple[Payload, Layout, np.dtype]:
     """Float32 unless a debug header beside it says otherwise. The file's size tells its layout."""
     beside = header_beside(path)
     header = read_header(beside) if beside else None
@@ -53,24 +57,23 @@ def _bare_blocks(path: Path, scan: Source, counts: set[int]) -> Blocks:
     for layout in _layouts(scan):
         size = block_bytes(layout, dtype)
         if payload.size in {count * size for count in counts}:
-            return Blocks(payload, layout, dtype, tuple(range(0, payload.size, size)))
+            return payload, layout, dtype
     shape = " x ".join(map(str, (scan.layout.planes, *scan.layout.geometry.shape[1:])))
     raise PetganError(f"{path}: its {payload.size:,} bytes do not fit the scan's {shape} bins. Give this scan's file.")
 
 
 def bare_term(path: Path, scan: Source) -> Term:
-    blocks = _bare_blocks(path, scan, {1, scan.tof_bins, scan.tof_bins + (scan.tof_bins > 1)})
-    if len(blocks.offsets) > scan.tof_bins:  # a block without TOF leads the TOF bins
-        blocks = replace(blocks, offsets=blocks.offsets[1:])
+    payload, layout, dtype = _bare(path, scan, {1, scan.tof_bins, scan.tof_bins + (scan.tof_bins > 1)})
+    offsets = range(0, payload.size, block_bytes(layout, dtype))[-scan.tof_bins :]  # a block without TOF can lead
     normalised = {Correction.NORMALISATION} if path.name.lower().startswith(_SCATTER) else set()
-    return Term(path, blocks.layout, blocks, len(blocks.offsets), corrections=frozenset(normalised))
+    return Term(path, Blocks.in_file(payload, layout, dtype, offsets).counts(layout), 0, frozenset(normalised))
 
 
 def read_terms(path: Path, scan: Source, overrides: Overrides) -> list[Term]:
     """One term, or one for each data set of a main header."""
     if is_array(path):
         blocks = array_blocks(path, _layouts(scan))
-        return [Term(path, blocks.layout, blocks)]
+        return [Term(path, blocks.counts(blocks.layout))]
     if path.is_file() and path.suffix.lower() in (".a", ".s", ".h33"):
         beside = header_beside(path)
         if beside is None or beside.suffix.lower() == ".h33":
@@ -79,11 +82,7 @@ def read_terms(path: Path, scan: Source, overrides: Overrides) -> list[Term]:
     sources = [source.usable() for source in sources_of(open_header(path), named)]
     if sources[0].listmode:
         raise PetganError(f"{path}: this is list mode, where a correction sinogram belongs. Check the option.")
-    terms = []
-    for index, source in enumerate(sources):
-        counts = source.read(source.layout)
-        terms.append(Term(source.path, counts.layout, counts.prompts, counts.blocks, index, source.info.corrections))
-    return terms
+    return [Term(one.path, one.read(one.layout), index, one.info.corrections) for index, one in enumerate(sources)]
 
 
 @dataclass(frozen=True)
@@ -110,11 +109,6 @@ class DebugFolder:
         """The scan with the folder's prompts, if it has them: they match its corrections, and are not compressed."""
         if not (path := self.file("emis_{:02d}.s")):
             return scan
-        blocks = _bare_blocks(path, scan, {1, 2, scan.tof_bins, scan.tof_bins + 1})
-        first, second = debug_blocks(block_bytes(blocks.layout, blocks.dtype), blocks.payload.size)
-        randoms = replace(blocks, offsets=tuple(second)) if second else None
-        prompts, randoms = order_prompts(replace(blocks, offsets=tuple(first)), randoms)
-        obstacles = tuple(obstacle for obstacle in scan.obstacles if "compressed" not in obstacle)
-        return replace(
-            scan, layout=blocks.layout, read=lambda target: prompts.counts(target, randoms), obstacles=obstacles
-        )
+        payload, layout, dtype = _bare(path, scan, {1, 2, scan.tof_bins, scan.tof_bins + 1})
+        obstacles = tuple(obstacle for obstacle in scan.obstacles if obstacle is not COMPRESSED)
+        return replace(scan, layout=layout, read=partial(debug_counts, payload, layout, dtype), obstacles=obstacles)

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import json
-import math
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, fields, replace
-from datetime import datetime
-from functools import partial, reduce
+from dataclasses import asdict, astuple, dataclass, fields, replace
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from petgan.core.data import BACKGROUND, Additive
+from petgan.core.dead_bins import reciprocal
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, SinogramGeometry
 from petgan.core.image import PATIENT_POSITIONS
 from petgan.core.overrides import Overrides
 from petgan.core.segments import Layout
-from petgan.core.sinogram import Correction, ScanInfo, Sinogram
+from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.core.source import Counts, Source
 from petgan.io.scans import keys as scan_keys
-from petgan.io.scans.blocks import check_sizes, check_values
+from petgan.io.scans.blocks import Blocks, check_sizes, check_values
 from petgan.operators.reorganisation import Reorganised, fold, folded_geometry
 
 FORMAT, VERSION = "petgan sinogram", 1
 _TERMS = ("multiplier", "background")
 _PER_PLANE = "_per_plane"
-_TEXTS = ("scanner", "patient_position", "isotope", "tracer", "units")
+Record = TypeVar("Record")
 _MOMENTS = ("scan_start", "injection_time")
 
 
@@ -44,8 +44,7 @@ def is_hdf5(path: Path) -> bool:
 def _attributes(geometry: SinogramGeometry, info: ScanInfo) -> dict[str, Any]:
     values = asdict(geometry) | {field.name: getattr(info, field.name) for field in fields(info)}
     values |= {name: values[name].isoformat() for name in _MOMENTS if values[name]}
-    values |= {"corrections": json.dumps(sorted(info.corrections)), "notes": json.dumps(info.notes)}
-    return {name: value for name, value in values.items() if value is not None}
+    return values | {"corrections": json.dumps(sorted(info.corrections)), "notes": json.dumps(info.notes)}
 
 
 def _deflated(plane: Array) -> bytes:
@@ -88,16 +87,19 @@ class Writer:
 
     def _group(self, frame: int, bed: int, arrays: Mapping[str, Array | None], attributes: Mapping[str, Any]) -> None:
         group = self._file.create_group(f"stacks/{frame:04d}_{bed:02d}")
-        group.attrs.update({"frame": frame, "bed": bed, **attributes})
+        group.attrs.update(
+            {name: value for name, value in attributes.items() if value is not None}, frame=frame, bed=bed
+        )
         for name, values in arrays.items():
             if values is not None:
                 _store(group, name, values)
         if "sinogram" not in self._file:
             self._file["sinogram"] = group["sinogram"]
 
-    def add(self, frame: int, bed: int, stack: Sinogram, totals: Mapping[str, float]) -> None:
+    def add(self, frame: int, bed: int, stack: Sinogram) -> None:
         arrays = {"sinogram": stack.values, "multiplier": stack.multiplier, "background": stack.background}
-        self._group(frame, bed, arrays, _attributes(stack.geometry, stack.info) | dict(totals))
+        facts = {"statistics": str(stack.statistics)} | (asdict(stack.totals) if stack.totals else {})
+        self._group(frame, bed, arrays, _attributes(stack.geometry, stack.info) | facts)
 
     def add_reorganised(self, frame: int, bed: int, square: Reorganised, info: ScanInfo) -> None:
         scale = {"half_width_mm": square.half_width_mm, "low": square.low, "high": square.high}
@@ -155,34 +157,36 @@ def _array(path: Path, key: str, name: str, shape: tuple[int, ...]) -> Array | N
     return values
 
 
-def _number(attributes: Mapping[str, Any], name: str, positive: bool = False) -> float:
-    value = float(attributes[name])
-    if not math.isfinite(value) or (positive and value <= 0):
-        raise ValueError(f"{name} is {value}")
-    return value
+@dataclass(frozen=True)
+class _Scale:
+    half_width_mm: float
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        if self.half_width_mm <= 0:
+            raise ValueError("its width is not positive")
+
+
+def _record(kind: type[Record], attributes: Mapping[str, Any]) -> Record:
+    """The attributes that `kind` has fields for, checked against its types. JSON has no NaN, so none gets in."""
+    import msgspec
+
+    values = {name: np.asarray(value).tolist() for name, value in attributes.items()}
+    values |= {name: json.loads(values[name]) for name in ("corrections", "notes")}
+    return msgspec.json.decode(json.dumps(values), type=kind)
 
 
 def _geometry(path: Path, attributes: Mapping[str, Any]) -> SinogramGeometry:
-    planes, views, bins = (int(_number(attributes, name)) for name in ("planes", "views", "bins"))
-    check_sizes(path, planes, views, bins)
-    plane_mm, bin_mm = (_number(attributes, name, True) for name in ("plane_mm", "bin_mm"))
-    arc_mm = _number(attributes, "arc_radius_mm", True) if "arc_radius_mm" in attributes else None
-    return SinogramGeometry(planes, views, bins, plane_mm, bin_mm, _number(attributes, "first_view_rad"), arc_mm)
+    geometry = _record(SinogramGeometry, attributes)
+    check_sizes(path, *geometry.shape)
+    if min(geometry.plane_mm, geometry.bin_mm, geometry.mashing) <= 0 or attributes.get("arc_radius_mm", 1) <= 0:
+        raise ValueError("a length is not positive")
+    return geometry
 
 
 def _info(attributes: Mapping[str, Any], overrides: Overrides) -> ScanInfo:
-    left, posterior, superior = map(float, attributes["centre_lps_mm"])
-    values: dict[str, Any] = {
-        "centre_lps_mm": (left, posterior, superior),
-        "corrections": frozenset(map(Correction, json.loads(attributes["corrections"]))),
-        "notes": tuple(map(str, json.loads(attributes["notes"]))),
-    }
-    for name in {field.name for field in fields(ScanInfo)} & attributes.keys() - values.keys():
-        if name in _MOMENTS:
-            values[name] = datetime.fromisoformat(attributes[name])
-        else:
-            values[name] = str(attributes[name]) if name in _TEXTS else _number(attributes, name)
-    info = ScanInfo(**values)
+    info = _record(ScanInfo, attributes)
     if info.patient_position not in PATIENT_POSITIONS:
         raise ValueError(f"the patient position is {info.patient_position}")
     position = scan_keys.stated_position(overrides) or info.patient_position
@@ -195,7 +199,7 @@ def _source(path: Path, key: str, group: Any, overrides: Overrides) -> Source:
     stored = geometry = _geometry(path, attributes)
     scale, shape = None, stored.shape
     if "half_width_mm" in attributes:
-        scale = (_number(attributes, "half_width_mm", True), _number(attributes, "low"), _number(attributes, "high"))
+        scale = astuple(_record(_Scale, attributes))
         size = _member(group, "sinogram").shape[-1]
         geometry, shape = folded_geometry(stored, scale[0], size), (stored.planes, size, size)
         check_sizes(path, *shape)
@@ -205,11 +209,23 @@ def _source(path: Path, key: str, group: Any, overrides: Overrides) -> Source:
         values = _array(path, key, "sinogram", shape)
         assert values is not None
         stack = fold(Reorganised(values, stored, *scale))[0] if scale else values
-        return Counts(target, lambda segment: stack)
+        counts = Blocks.in_memory(path, target, stack).counts(target)
+        if not has_terms:
+            return counts
+        multiplier, background = (_array(path, key, name, shape) for name in _TERMS)
+        efficiency = None if multiplier is None else reciprocal(multiplier)
+        return replace(
+            counts,
+            # The first files did not declare this, and were taken for counts unless a value was negative.
+            statistics=declared or (Statistics.POISSON if stack.min() >= 0 else Statistics.PRECORRECTED),
+            factors={} if efficiency is None else {"imported": lambda segment: efficiency},
+            additive={} if background is None else {BACKGROUND: Additive(lambda segment: background)},
+        )
 
-    term = partial(_array, path, key, shape=shape)
-    terms = (lambda: (term("multiplier"), term("background"))) if any(name in group for name in _TERMS) else None
-    return Source(path, Layout.of_stack(geometry), _info(attributes, overrides), read, imported=True, terms=terms)
+    has_terms = any(name in group for name in _TERMS)
+    declared = Statistics(attributes["statistics"]) if "statistics" in attributes else None
+    layout, info = Layout.of_stack(geometry), _info(attributes, overrides)
+    return Source(path, layout, info, read, imported=True, has_terms=has_terms)
 
 
 def describe_hdf5(path: Path, overrides: Overrides) -> tuple[list[list[Source]], bool]:

@@ -127,6 +127,14 @@ def _positive(header: Header, *keys: str) -> float | None:
     return value if value > 0 else None
 
 
+def _energy_window_kev(header: Header) -> tuple[float, float] | None:
+    low, high = (
+        _positive(header, *(f"energy window {end} level {unit} [1]" for unit in ("(keV)", "")))
+        for end in ("lower", "upper")
+    )
+    return (low, high) if low and high and low < 511 < high else None
+
+
 def _timing(header: Header, info: ScanInfo, frame: int) -> ScanInfo:
     start = _moment(header, "study")
     injection, reference = (_moment(header, name, start) for name in ("tracer injection", "decay correction reference"))
@@ -190,6 +198,7 @@ def scan_info(
     info = ScanInfo(
         scanner=scanner.name if scanner else None if plain(system) in ("", "unknown", "userdefined") else system,
         resolution_fwhm_mm=resolution_mm,
+        energy_window_kev=_energy_window_kev(header) or (scanner.energy_window_kev if scanner else None),
         patient_position=position or "HFS",
         centre_lps_mm=_centre(header, geometry, position or "HFS"),
         isotope=None if plain(isotope) in ("", "unknown") else isotope,

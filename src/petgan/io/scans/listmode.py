@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from petgan.core.data import Events, Summable, direct_sum
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.segments import Layout, Segment
@@ -21,6 +23,8 @@ _WORD = np.dtype("<u4")
 _PROMPT, _TAG = 1 << 30, 1 << 31  # top bits 00 delayed, 01 prompt, 100 time; other tags are skipped
 _CHUNK_WORDS = 1 << 21
 _MAX_BINS = 1 << 29
+_KEPT_WORDS = 1 << 26  # a frame of up to 256 MiB is read once, and kept
+_MOST_STRAYS = 1e-4  # of the words, with an address outside the sinogram
 
 
 @dataclass(frozen=True)
@@ -93,48 +97,97 @@ def _sorted_chunks(stream: Stream, words: range, keep: float, seed: int) -> Iter
         yield from (last.result() for last in pending)
 
 
-def _add(histogram: np.ndarray, events: NDArray[np.uint32], edges: NDArray[np.uint32], moves: NDArray) -> NDArray:
-    """Count sorted events, moving the addresses between each pair of `edges`. Returns how many lay between each."""
+def _moved(events: NDArray[np.uint32], edges: NDArray[np.uint32], homes: NDArray) -> tuple[NDArray, NDArray]:
+    """Sorted events, with those between each pair of `edges` moved to start at its home, and how many those are."""
     per_plane = np.diff(np.searchsorted(events, edges))
-    addresses = np.repeat(moves - edges[:-1], per_plane)
+    addresses = np.repeat(homes - edges[:-1], per_plane)
     addresses += events
-    np.add.at(histogram, addresses, histogram.dtype.type(1))
-    return per_plane
+    return addresses, per_plane
 
 
-def _histogram(
-    stream: Stream, source: Source, words: range, seed: int, progress: Callable[[float], None] | None, target: Layout
-) -> Counts:
-    """Sorting a chunk parts delayeds, prompts and tags, groups the planes, and makes the additions run in order."""
-    layout, (_, views, bins) = source.layout, source.layout.geometry.shape
-    size, blocks = views * bins, source.tof_bins + (source.tof_bins > 1)  # with TOF, delayeds have their own index
-    if target.planes * size > _MAX_BINS:
-        raise PetganError(f"{source.path}: its sinogram is over {_MAX_BINS:,} bins. Check the header's sizes.")
-    planes = np.tile(layout.plane_map(target), blocks)[: _PROMPT // size]
-    edges = (np.arange(len(planes) + 1) * size).astype(np.uint32)
-    timed = min(source.tof_bins * layout.planes, len(planes))
-    prompts, pattern = np.zeros(target.planes * size, np.float32), np.zeros(size, np.int64)
-    delayed_planes, strays = np.zeros(len(planes), np.int64), 0
-    for chunk, done in _sorted_chunks(stream, words, source.kept, seed):
-        marks = np.array([edges[-1], _PROMPT, _PROMPT + edges[timed], _TAG], np.uint32)
-        delayed_end, prompt_start, prompt_end, tag_start = np.searchsorted(chunk, marks)
-        strays += prompt_start - delayed_end + tag_start - prompt_end
-        delayed_planes += _add(pattern, chunk[:delayed_end], edges, np.zeros(len(planes), np.intp))
-        _add(prompts, chunk[prompt_start:prompt_end], edges[: timed + 1] + _PROMPT, planes[:timed] * size)
-        if strays > 1e-4 * len(words):
-            raise PetganError(
-                f"{stream.payload.path}: its events lie outside the sinogram that the header describes. "
-                "Check the span, the ring difference and the sizes, and that this is 32-bit list mode."
-            )
-        if progress:
-            progress(done)
-    stacked = prompts.reshape(-1, views, bins)
+@dataclass(eq=False)
+class _Frame:
+    """A stretch of list mode. Sorting a chunk parts delayeds, prompts and tags, and groups the planes."""
+
+    stream: Stream
+    source: Source
+    words: range
+    seed: int
+    progress: Callable[[float], None] | None
+    _kept: list[NDArray[np.uint32]] | None = None  # the prompts, once read
+    _delayeds: Delayeds | None = None
+
+    def __post_init__(self) -> None:
+        layout, tof_bins = self.source.layout, self.source.tof_bins
+        self._size = layout.geometry.views * layout.geometry.bins
+        planes = min(layout.planes * (tof_bins + (tof_bins > 1)), _PROMPT // self._size)  # delayeds follow the TOF bins
+        self._edges = (np.arange(planes + 1) * self._size).astype(np.uint32)
+        self._timed = min(tof_bins * layout.planes, planes)
+
+    def _prompts(self) -> Iterator[NDArray[np.uint32]]:
+        """Sorted words. The first pass also counts the delayeds."""
+        if self._kept is not None:
+            yield from self._kept
+            return
+        edges, layout, kept, strays = self._edges, self.source.layout, [], 0
+        pattern, per_plane = np.zeros(self._size, np.int64), np.zeros(len(edges) - 1, np.int64)
+        marks = np.array([edges[-1], _PROMPT, _PROMPT + edges[self._timed], _TAG], np.uint32)
+        for chunk, done in _sorted_chunks(self.stream, self.words, self.source.kept, self.seed):
+            delayed_end, prompt_start, prompt_end, tag_start = np.searchsorted(chunk, marks)
+            strays += prompt_start - delayed_end + tag_start - prompt_end
+            if strays > _MOST_STRAYS * len(self.words):
+                raise PetganError(
+                    f"{self.stream.payload.path}: its events lie outside the sinogram that the header describes. "
+                    "Check the span, the ring difference and the sizes, and that this is 32-bit list mode."
+                )
+            addresses, found = _moved(chunk[:delayed_end], edges, np.zeros_like(per_plane))
+            np.add.at(pattern, addresses, 1)
+            per_plane += found
+            yield chunk[prompt_start:prompt_end]
+            if len(self.words) <= _KEPT_WORDS:
+                kept.append(chunk[prompt_start:prompt_end])
+            if self.progress:
+                self.progress(done)
+        totals = np.bincount(np.arange(len(per_plane)) % layout.planes, per_plane, layout.planes).astype(np.float64)
+        self._delayeds = Delayeds(totals, pattern.reshape(layout.geometry.shape[1:]).astype(np.float64))
+        self._kept = kept or None
+
+    def events(self, target: Layout) -> Iterator[Events]:
+        layout, index = self.source.layout, np.arange(self._timed)
+        planes = layout.plane_map(target)[index % layout.planes]
+        planes += index // layout.planes * target.planes if target.tof else 0
+        for words in self._prompts():
+            yield Events(_moved(words, self._edges[: self._timed + 1] + _PROMPT, planes * self._size)[0])
+
+    def histogram(self, target: Layout) -> Array:
+        if target.planes * self._size > _MAX_BINS:
+            raise PetganError(f"{self.source.path}: its sinogram is over {_MAX_BINS:,} bins. Check the header's sizes.")
+        counts = np.zeros(target.planes * self._size, np.float32)
+        for events in self.events(replace(target, tof=None)):
+            np.add.at(counts, events.addresses, np.float32(1))
+        return counts.reshape(-1, *target.geometry.shape[1:])
+
+    def delayeds(self, target: Layout) -> Delayeds:
+        if self._delayeds is None:
+            deque(self._prompts(), 0)
+        assert self._delayeds
+        return self._delayeds.summed(self.source.layout, target)
+
+
+def _counts(open_frame: Callable[[], _Frame], target: Layout) -> Counts:
+    """Direct planes are histogrammed on their own, unless all segments already are."""
+    frame = open_frame()
+    whole = cache(partial(frame.histogram, target))
 
     def read(segment: Segment) -> Array:
-        return stacked[target.stored(segment)]
+        return whole()[target.stored(segment)]
 
-    per_plane = np.bincount(planes, delayed_planes, target.planes).astype(np.float64)
-    return Counts(target, read, Delayeds(per_plane, pattern.reshape(views, bins).astype(np.float64)), source.tof_bins)
+    def direct() -> Array:
+        summed = whole.cache_info().currsize or not target.is_3d
+        return direct_sum(target, read) if summed else frame.histogram(target.direct)
+
+    events, delayeds = partial(frame.events, target), partial(frame.delayeds, target)
+    return Counts(target, Summable(read, cache(direct)), events, delayeds, frame.source.tof_bins)
 
 
 def open_stream(header: Header) -> Stream:
@@ -173,4 +226,4 @@ def frame(
     start_s = (source.info.frame_start_s or 0) + start_ms / 1000
     info = replace(source.info, frame_start_s=start_s, duration_s=(stop_ms - start_ms) / 1000, notes=notes)
     framed = replace(source, info=info, kept=keep)
-    return replace(framed, read=partial(_histogram, stream, framed, words, seed, progress))
+    return replace(framed, read=partial(_counts, partial(_Frame, stream, framed, words, seed, progress)))

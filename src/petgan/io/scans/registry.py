@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
-
 from petgan.core.errors import PetganError
 from petgan.core.image import scanner_to_lps
 from petgan.core.progress import Progress
@@ -80,9 +78,8 @@ def _on_one_clock(sources: list[Source]) -> list[Source]:
         info, later_s = source.info, (start - min(starts)).total_seconds()
         info = replace(info, scan_start=min(starts), frame_start_s=(info.frame_start_s or 0) + later_s)
         if later_s and info.decay_factor and info.half_life_s:  # corrected to its own start
-            factor = np.full((1, 1, 1), 2 ** min(later_s / info.half_life_s, 30), np.float32)
-            info = replace(info, decay_factor=info.decay_factor * factor.item())
-            source = replace(source, terms=lambda factor=factor: (factor, None))  # type: ignore[misc]
+            factor = 2 ** min(later_s / info.half_life_s, 30)
+            info, source = replace(info, decay_factor=info.decay_factor * factor), replace(source, rescale=factor)
         shifted.append(replace(source, info=info) if later_s else source)
     return shifted
 

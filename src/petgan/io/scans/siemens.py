@@ -10,11 +10,11 @@ import numpy as np
 
 from petgan.core.geometry import SinogramGeometry
 from petgan.core.overrides import Overrides
-from petgan.core.scanners import Scanner, mashing_rad, scanner_with_sampling
-from petgan.core.segments import Layout, Segment, siemens_segments
+from petgan.core.scanners import Scanner, mashing, mashing_rad, scanner_with_sampling
+from petgan.core.segments import Layout, Segment, TimeOfFlight, siemens_segments
 from petgan.core.sinogram import Correction
 from petgan.core.source import Counts, PlaneSums, Source
-from petgan.io.interfile import Header
+from petgan.io.interfile import Header, Payload
 from petgan.io.scans import keys as scan_keys
 from petgan.io.scans.blocks import MAX_SIDE, Blocks, block_bytes, check_length, check_sizes
 from petgan.io.scans.keys import length_mm
@@ -128,6 +128,11 @@ def _layout(
     geometry = SinogramGeometry(
         *sizes, overrides.plane_mm or plane_mm, bin_mm, first_view_rad, None if arc_corrected else arc_mm
     )
+    if scanner:  # bins that were summed radially are not one crystal apart, and hold both halves of the interleaving
+        single = math.isclose(bin_mm * scanner.crystals / math.pi, arc_mm, rel_tol=0.05)
+        geometry = replace(
+            geometry, mashing=mashing(scanner.crystals, sampling.views), interleaved=single and not arc_corrected
+        )
     layout = Layout(geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm)
     return layout, span, scan_keys.unknown_lengths(geometry, radius_mm, layout.is_3d)
 
@@ -194,33 +199,42 @@ def _smoother_by_view(blocks: Blocks) -> bool:
     return bool(by_view < by_sinogram)
 
 
-def debug_blocks(size: int, file_size: int) -> tuple[list[int], list[int]]:
-    count = max(file_size // size, 1)
-    starts = list(range(0, count * size, size))
-    return (starts[:-1], starts[-1:]) if count % 2 == 0 else (starts, [])  # TOF bins come in odd numbers
-
-
-def order_prompts(prompts: Blocks, randoms: Blocks | None) -> tuple[Blocks, Blocks | None]:
-    """A debug file of two blocks can hold them either way round. The prompts have more counts."""
-    central = prompts.layout.segments[0]
-    if randoms and len(prompts.offsets) == 1 and randoms(central).sum() > prompts(central).sum():
-        return randoms, prompts
-    return prompts, randoms
+def debug_counts(payload: Payload, layout: Layout, dtype: np.dtype, target: Layout) -> Counts:
+    """TOF bins come in odd numbers, so an even one ends with the randoms. Of two, the prompts have more counts."""
+    size = block_bytes(layout, dtype)
+    starts = range(0, max(payload.size // size, 1) * size, size)
+    check_length(payload, layout, dtype, starts.stop)
+    if len(starts) % 2:
+        return Blocks.in_file(payload, layout, dtype, starts).counts(target)
+    prompts, randoms = (Blocks.in_file(payload, layout, dtype, part) for part in (starts[:-1], starts[-1:]))
+    if len(starts) == 2 and randoms(layout.segments[0]).sum() > prompts(layout.segments[0]).sum():
+        prompts, randoms = randoms, prompts
+    return prompts.counts(target, randoms)
 
 
 def _read(header: Header, layout: Layout, overrides: Overrides, target: Layout) -> Counts:
-    dtype, payload, debug = header.dtype, header.payload(), "number of z elements" in header
+    dtype, payload = header.dtype, header.payload()
+    if "number of z elements" in header:
+        return debug_counts(payload, layout, dtype, target)
     size = block_bytes(layout, dtype)
-    first, second = debug_blocks(size, payload.size) if debug else _offsets(header, size, payload.size)
-    check_length(payload, layout, dtype, max(first + second) + size)
-    prompts = Blocks(payload, layout, dtype, tuple(first))
-    by_view = overrides.by_view if overrides.by_view is not None else _swapped(header) and _smoother_by_view(prompts)
+    prompts, randoms = _offsets(header, size, payload.size)
+    check_length(payload, layout, dtype, max(prompts + randoms) + size)
+    blocks, by_view = partial(Blocks.in_file, payload, layout, dtype), overrides.by_view
+    if by_view is None:
+        by_view = _swapped(header) and _smoother_by_view(blocks(prompts))
     if by_view and layout.is_3d:
         raise header.error("3D data stored by view cannot be read. Export them without e7_sino's --view.")
-    prompts = replace(prompts, by_view=by_view)
-    randoms = replace(prompts, offsets=tuple(second)) if second else None
-    prompts, randoms = order_prompts(prompts, randoms) if debug else (prompts, randoms)
-    return prompts.counts(target, randoms)
+    return blocks(prompts, by_view).counts(target, blocks(randoms, by_view) if randoms else None)
+
+
+def _time_of_flight(header: Header, bins: int, scanner: Scanner | None) -> TimeOfFlight | None:
+    """The bins are stored as 0, +1, -1, ..., and fill the coincidence window. No header gives the resolution."""
+    if not scanner or bins % 2 == 0:
+        return None
+    window_ps = 1000 * header.number("coincidence window width (ns)", 0) or scanner.tof_window_ps
+    bin_ps = header.number(header.first("scale factor (ps/bin) [4]", "scale factor (ps/bin)"), 0) or window_ps / bins
+    order = [(index + 1) // 2 * (1 if index % 2 else -1) for index in range(bins)]
+    return TimeOfFlight.of(order, bin_ps, scanner.tof_fwhm_ps, scanner.tof_offset_ps)
 
 
 def describe_siemens(header: Header, overrides: Overrides, listmode: bool = False) -> Source:
@@ -247,5 +261,7 @@ def describe_siemens(header: Header, overrides: Overrides, listmode: bool = Fals
     if Correction.NORMALISATION in info.corrections or "fore" in scan_keys.applied(header):
         sums = PlaneSums.EVEN
     tof_bins = header.integer(header.first("number of TOF time bins", "matrix size [4]"), 1)
+    check_sizes(header.path, 1, 2, 4, tof_bins)
+    layout = replace(layout, tof=_time_of_flight(header, tof_bins, scanner))
     read = partial(_read, header, layout, overrides)
     return Source(header.path, layout, info, read, scanner, tof_bins, sums, span, listmode, obstacles=tuple(obstacles))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from petgan.core.data import SCALE, Uniform
 from petgan.core.geometry import SinogramGeometry
 from petgan.core.overrides import Overrides
-from petgan.core.scanners import Scanner, mashing_rad
-from petgan.core.segments import Layout, Segment
-from petgan.core.sinogram import ScanInfo, Sinogram
+from petgan.core.scanners import Scanner, mashing, mashing_rad
+from petgan.core.segments import Layout, Segment, TimeOfFlight
+from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.core.source import Counts, Source
 from petgan.io.interfile import Header
 from petgan.io.scans import keys as scan_keys
@@ -49,6 +51,20 @@ def _segments(header: Header, axial_axis: int) -> tuple[Segment, ...]:
     return segments
 
 
+def _time_of_flight(header: Header, scanner: Scanner | None) -> TimeOfFlight | None:
+    bins = header.integer("matrix size [5]", 1)
+    order = header.integers("TOF bin order") if "TOF bin order" in header else range(-(bins // 2), bins - bins // 2)
+    if sorted(order) != list(range(-(bins // 2), bins - bins // 2)):
+        raise header.error(f"its 'TOF bin order' does not list each of the {bins} bins once. Correct the header.")
+    width_key = header.first("Size of unmashed TOF time bins (ps)", "Size of timing bin (ps)")
+    bin_ps = header.number(width_key, 0) * header.integer("TOF mashing factor", 1)
+    fwhm_ps = header.number(header.first("TOF timing resolution (ps)", "Timing resolution (ps)"), 0)
+    if scanner:
+        bin_ps = bin_ps if bin_ps > 0 else scanner.tof_window_ps / bins
+        fwhm_ps = fwhm_ps if fwhm_ps > 0 else scanner.tof_fwhm_ps
+    return TimeOfFlight.of(order, bin_ps, fwhm_ps)
+
+
 def _layout(header: Header, scanner: Scanner | None, overrides: Overrides) -> tuple[Layout, list[str]]:
     view_axis, axial_axis = (3, 2) if _by_view(header) else (2, 3)
     views, bins = header.integer(f"matrix size [{view_axis}]"), header.integer("matrix size [1]")
@@ -80,8 +96,12 @@ def _layout(header: Header, scanner: Scanner | None, overrides: Overrides) -> tu
     if overrides.first_view_deg is not None:
         first_view_rad = math.radians(overrides.first_view_deg)
     arc_mm = None if arc_corrected else radius_mm
-    geometry = SinogramGeometry(planes, views, bins, plane_mm, overrides.bin_mm or bin_mm, first_view_rad, arc_mm)
-    layout = Layout(geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm)
+    geometry = SinogramGeometry(
+        planes, views, bins, plane_mm, overrides.bin_mm or bin_mm, first_view_rad, arc_mm, mashing(crystals, views)
+    )
+    layout = Layout(
+        geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm, _time_of_flight(header, scanner)
+    )
     if not layout.is_consistent:
         raise header.error(f"its segment sizes do not fit {rings} rings. Check the sizes and ring differences.")
     return layout, scan_keys.unknown_lengths(geometry, radius_mm, layout.is_3d)
@@ -98,7 +118,10 @@ def _read(header: Header, layout: Layout, frame: int, target: Layout) -> Counts:
     check_length(payload, layout, dtype, max(starts) + size * tof_bins)
     key = header.first(f"image scaling factor [{frame}]", "image scaling factor", "quantification units")
     offsets = tuple(starts[frame - 1] + size * index for index in range(tof_bins))
-    return Blocks(payload, layout, dtype, offsets, _by_view(header), header.number(key, 1.0)).counts(target)
+    blocks, scale = Blocks.in_file(payload, layout, dtype, offsets, _by_view(header)), header.number(key, 1.0)
+    if header.word("noise model") == "poisson" and scale > 0:
+        return replace(blocks.counts(target), statistics=Statistics.POISSON, factors={SCALE: Uniform.of(1 / scale)})
+    return replace(blocks, scale=scale).counts(target)
 
 
 def describe_stir(header: Header, overrides: Overrides) -> list[Source]:
@@ -222,6 +245,8 @@ def write_stir(path_hs: Path, frames: Sinogram | Iterable[Sinogram], scales: Seq
             np.ascontiguousarray(frame.corrected, "<f4").tofile(file)
             infos.append(frame.info)
     keys = _geometry_keys(frame.geometry, infos[0], data) | _scan_keys(infos, scales, 4 * frame.values.size)
+    if frame.statistics == Statistics.POISSON and frame.multiplier is None and frame.background is None:
+        keys["noise model"] = "Poisson"
     keys["!END OF INTERFILE"] = ""
     texts = {key: f"{value:.10g}" if isinstance(value, float) else value for key, value in keys.items()}
     lines = [f"{key} := {' '.join(str(text).splitlines())}".rstrip() for key, text in texts.items() if text is not None]
