@@ -131,6 +131,27 @@ def test_a_fill_record_shows_an_error_of_calibration(tmp_path, analysed):
     assert "units are unknown" in page
 
 
+def test_a_time_in_utc_is_not_taken_for_the_fill_records_clock(tmp_path, analysed):
+    keys = {"Units": "kBq/mL", "TimeZero": "09:49:46", "ImageDecayCorrected": True, "ImageDecayCorrectionTime": 0}
+    save(tmp_path / "a.nii", 2, keys | {"TimeZone": "+00:00"}, ratio=10, noise=0)  # 10:49:46 where it was filled
+    (tmp_path / "fill.toml").write_text(FILL)
+    document, _, page = analysed("a.nii", "--fill", "fill.toml")
+    assert (document["calibration"], document["spheres"][-1]["recovery_max"]) == (None, pytest.approx(1, rel=1e-3))
+    assert "UTC" in page and "scan_time" in page
+    (tmp_path / "fill.toml").write_text('scan_time = "10:49:46"\n' + FILL)
+    assert analysed("a.nii", "--fill", "fill.toml")[0]["calibration"] == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "learned"),
+    [({"Method": "gan-module-1"}, True), ({"ReconMethodName": "Modular GAN"}, True), ({"Method": "organ"}, False)],
+)
+def test_a_learned_images_cnr_comes_with_its_caveat_under_any_name(tmp_path, analysed, keys, learned):
+    save(tmp_path / "a.nii", sidecar=keys)
+    document, _, page = analysed("a.nii", "--ratio", 4, "--method", "new")
+    assert ("overstate" in page, "overstate" in " ".join(document["notes"])) == (learned, learned)
+
+
 def test_options_reach_the_analysis(tmp_path, analysed):
     centres = save(tmp_path / "a.nii", noise=0, fwhm=6, wall=0, voxel=(2, 2, 2))
     save(tmp_path / "b.nii", noise=0, fwhm=10, wall=0, voxel=(2, 2, 2))
