@@ -45,3 +45,42 @@ def test_settings_of_one_method_are_told_apart_by_folder(names):
 def test_folders_that_do_not_show_the_pairs_are_refused(names):
     with pytest.raises(PetganError, match="`subjects` or `methods`"):
         names({f"run{n}": ("scan", method) for n, method in enumerate(("gan", "osem") * 2)})
+
+
+@pytest.fixture
+def cohort(tmp_path):
+    """A cohort as version 0.1 wrote it, from each subject's status, stamp and filter."""
+
+    def write(**subjects):
+        lines = ["subject,method,status,misfit,folder,source,message,record_version"]
+        for name, (status, stamp, filter_mm) in subjects.items():
+            (folder := tmp_path / "study" / name).mkdir(parents=True)
+            nib.save(nib.Nifti1Image(np.ones((2, 2, 2), np.float32), np.eye(4)), folder / "image.nii.gz")
+            settings = {"post_filter_mm": filter_mm, "psf_fwhm_mm": len(lines)}
+            keys = {"Subject": name, "Method": "fbp", "Stamp": stamp, "Settings": settings}
+            (folder / "image.json").write_text(json.dumps(keys), encoding="utf-8")
+            lines.append(f"{name},fbp,{status},,./{name},scan.hs,{'Other data.' * (status == 'failed')},1")
+        (tmp_path / "study" / "cohort.csv").write_text("\n".join(lines), encoding="utf-8")
+        (tmp_path / "cohort.csv").write_text("input\nscan.hs\n", encoding="utf-8")  # the user's own
+        return tmp_path / "study"
+
+    return write
+
+
+@pytest.mark.parametrize("pattern", ["study", "study/*", "study/*/image.nii.gz"])
+def test_failed_and_doubled_results_are_left_out_however_they_are_given(cohort, tmp_path, pattern):
+    folder = cohort(a=("done", "1", 0), b=("failed", "2", 0), c=("kept", "3", 0), d=("done", "1", 0))
+    study = open_study(sorted(tmp_path.glob(pattern)), None)
+    assert [entry.key for entry in study.entries] == [("a", "fbp"), ("c", "fbp")]
+    assert "failed. Other data." in study.warnings[0] and "same scan as a" in study.warnings[1]
+    with pytest.raises(PetganError, match="reconstruction failed"):
+        open_study(folder / "b", None)
+
+
+@pytest.mark.parametrize("phantom", [False, True])
+def test_other_settings_are_another_method_unless_the_user_pools_them(cohort, phantom):
+    folder = cohort(a=("done", "1", 0), b=("done", "2", 0), c=("done", "3", 20))
+    study = open_study(folder, None, phantom)
+    assert [entry.method for entry in study.entries] == [f"fbp post_filter_mm={mm}" for mm in (0, 0, 20)]
+    assert "differ" in study.warnings[0]
+    assert {entry.method for entry in open_study(folder, Reading(methods=["x"]), phantom).entries} == {"x"}

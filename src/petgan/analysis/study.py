@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from petgan.analysis.options import SUBJECT_MARK, Reading
 from petgan.core.errors import PetganError
-from petgan.io.images.registry import (
-    UNKNOWN_METHOD,
-    LabelledImage,
-    expand_cohorts,
-    image_name,
-    read_labelled,
-    read_names,
-)
+from petgan.core.naming import RECORD, UNKNOWN_METHOD, as_word, distinguishing, image_name
+from petgan.io.atomic import checksum, read_json
+from petgan.io.cohort import IMAGE, SIDECAR, Outcome, Status, read_cohort
+from petgan.io.images.registry import LabelledImage, expand_cohorts, read_labelled, read_names
 from petgan.io.tables import Row
 
 T = TypeVar("T")
@@ -93,9 +90,9 @@ def one_each(name: str, given: Sequence[T], count: int) -> list[T]:
 
 def open_study(images: Paths, reading: Reading | None, phantom: bool = False) -> Study:
     """Name the images from their headers alone. Images of a `phantom` are taken to show one subject."""
-    if not images:
-        raise PetganError("No image was given. Give at least one.")
-    reading, paths, entries = reading or Reading(), expand_cohorts(listed(images)), []
+    reading, (paths, warnings), entries = reading or Reading(), _current(listed(images)), []
+    if not paths:
+        raise PetganError(" ".join([*warnings, "There is no image to measure. Give at least one."]))
     subjects = one_each("subjects", reading.subjects or [""], len(paths))
     methods = one_each("methods", reading.methods or [""], len(paths))
     for path, subject, method in zip(paths, map(str.strip, subjects), map(str.strip, methods), strict=True):
@@ -105,18 +102,61 @@ def open_study(images: Paths, reading: Reading | None, phantom: bool = False) ->
         entries.append(Entry(path, subject or own_subject, method or own_method))
     for name in (image_name, Path.as_posix) if phantom else ():
         entries = _after_files(entries, "subject" if reading.methods else "method", name)
-    if not (twins := _twins(entries)):
-        return Study(entries, [], reading)
     for role, given, rename in (("subject", reading.subjects, _as_subjects), ("method", reading.methods, _as_methods)):
-        if not given and (renamed := rename(entries)) and not _twins(renamed):
+        if _twins(entries) and not given and (renamed := rename(entries)) and not _twins(renamed):
             names = ", ".join(list(dict.fromkeys(getattr(entry, role) for entry in renamed))[:8])
-            warning = f"Several images record the same names, so their paths give each {role} ({names})."
-            return Study(renamed, [warning], reading)
-    first, second, *_ = (entry for entry in twins if entry.key == twins[0].key)
-    raise PetganError(
-        f"{second.path}: is subject '{second.subject}' by method '{second.method}', and so is {first.path}. "
-        "Tell them apart by giving `subjects` or `methods` once for each image."
-    )
+            warnings.append(f"Several images record the same names, so their paths give each {role} ({names}).")
+            entries = renamed
+    if not reading.methods and (renamed := _by_settings(entries)) != entries:
+        names = "; ".join(dict.fromkeys(entry.method for entry in renamed if entry not in entries))
+        warnings.append(f"Results whose settings differ are kept apart: {names}. To pool them, name their `methods`.")
+        entries = renamed
+    if twins := _twins(entries):
+        first, second, *_ = (entry for entry in twins if entry.key == twins[0].key)
+        raise PetganError(
+            f"{second.path}: is subject '{second.subject}' by method '{second.method}', and so is {first.path}. "
+            "Tell them apart by giving `subjects` or `methods` once for each image."
+        )
+    return Study(entries, warnings, reading)
+
+
+def _result_folder(path: Path) -> Path:
+    return path.resolve().parent if path.name in (IMAGE, "dicom") else path.resolve()
+
+
+def _current(given: Sequence[Path]) -> tuple[list[Path], list[str]]:
+    """The images, less the results that their cohort's record disowns or holds twice; and why each is left out."""
+    paths, named = expand_cohorts(given), set(map(_result_folder, given))
+    folders, left_out, scans = set(map(_result_folder, paths)), {}, {}
+    for home in sorted({home for folder in folders for home in (folder, *folder.parents[:2])}):
+        with suppress(PetganError):  # the user's own table may have the record's name
+            for result in read_cohort(home) if (home / RECORD).is_file() else ():
+                if not result.summary and (home in named or result.folder in folders):
+                    left_out[result.folder] = f"its reconstruction failed. {result.message}"
+                elif result.summary and result.folder in folders and "Provenance" not in result.summary:
+                    scan = result.summary.get("Stamp") or result.folder, checksum(result.folder / IMAGE)
+                    if (first := scans.setdefault(scan, result)).subject != result.subject:  # as version 0.1 allowed
+                        left_out[result.folder] = f"it is the same scan as {first.subject}."
+    kept = [path for path in paths if _result_folder(path) not in left_out]
+    return kept, [f"{folder}: left out, as {reason}" for folder, reason in left_out.items()]
+
+
+def _by_settings(entries: Sequence[Entry]) -> list[Entry]:
+    """A method that petgan ran with several settings becomes one method for each."""
+    settings = [_settings(entry.path) for entry in entries]
+    seen, renamed = defaultdict(set), []
+    for entry, own in zip(entries, settings, strict=True):
+        for name, value in own.items():
+            seen[entry.key[1], name].add(json.dumps(value))
+    for entry, own in zip(entries, settings, strict=True):
+        marks = (f" {name}={value!s:.20}" for name, value in own.items() if len(seen[entry.key[1], name]) > 1)
+        renamed.append(replace(entry, method=entry.method + "".join(marks)))
+    return renamed
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    summary = read_json(_result_folder(path) / SIDECAR)
+    return Outcome(path, "", "", path, Status.DONE, summary=summary).settings if "Settings" in summary else {}
 
 
 def _twins(entries: Sequence[Entry]) -> list[Entry]:
@@ -131,7 +171,7 @@ def _after_files(entries: Sequence[Entry], role: str, name: Callable[[Path], Any
 
 def _as_subjects(entries: Sequence[Entry]) -> list[Entry]:
     """For people whose files all had one name, or one anonymous ID. Every new subject must have two methods to pair."""
-    names = _distinguishing([(entry.path, entry.method) for entry in entries])
+    names = distinguishing([(entry.path, entry.method) for entry in entries])
     needed = min(len({entry.method.casefold() for entry in entries}), 2)
     if len({entry.subject for entry in entries}) > 1 or not all(names) or min(Counter(names).values()) < needed:
         return []
@@ -140,27 +180,7 @@ def _as_subjects(entries: Sequence[Entry]) -> list[Entry]:
 
 def _as_methods(entries: Sequence[Entry]) -> list[Entry]:
     """For one method at several settings, in folders such as s1/osem_2it and s1/osem_4it."""
-    names = _distinguishing([(entry.path, entry.subject) for entry in entries])
+    names = distinguishing([(entry.path, entry.subject) for entry in entries])
     renamed = [replace(entry, method=name) for entry, name in zip(entries, names, strict=True)]
-    kept = (e.method != UNKNOWN_METHOD and _pattern(e.method).search(n) for e, n in zip(entries, names, strict=True))
+    kept = (e.method != UNKNOWN_METHOD and as_word(e.method).search(n) for e, n in zip(entries, names, strict=True))
     return renamed if all(kept) else []
-
-
-def _pattern(name: str) -> re.Pattern[str]:
-    """The name as a word of a path, with any separators."""
-    words = "[-_+ ]?".join(map(re.escape, re.split("[-_+ ]", name)))
-    return re.compile(rf"(?<![a-z]){words}(?![a-z])", re.IGNORECASE)
-
-
-def _distinguishing(images: Sequence[tuple[Path, str]]) -> list[str]:
-    """What sets each path apart from the others, once the given name is taken out of it."""
-    remains = []
-    for path, name in images:
-        parts = [*path.absolute().parent.parts, image_name(path)]
-        parts = [_pattern(name).sub("", part).strip("-_. ") for part in dict.fromkeys(parts)]
-        remains.append([part for part in parts if part])
-    for end in (0, -1):
-        while all(remains) and len({parts[end] for parts in remains}) == 1:
-            for parts in remains:
-                del parts[end]
-    return ["_".join(parts) for parts in remains]
