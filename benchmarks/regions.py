@@ -48,7 +48,7 @@ def stability(fdg):
     for axis, angles in zip("LPS", 15 * np.eye(3), strict=True):
         worst = max(map(abs, changes(scanned(fdg, angles)).values()))
         print(f"turned 15 degrees about {axis} and moved: largest change {worst:.1f} %")
-    numbers = resample_like(labels.image, fdg, labels=True).values
+    numbers = resample_like(labels.layers[0], fdg, labels=True).values
     distance_mm, nearest = ndimage.distance_transform_edt(numbers == 0, fdg.voxel_mm, return_indices=True)
     widened = np.where(distance_mm <= 4, numbers[tuple(nearest)], 0)
     for number, lobe in labels.names.items():

@@ -6,11 +6,13 @@ from importlib.resources import files
 import nibabel as nib
 import numpy as np
 import pytest
+from petgan.io.images.labels import Labels
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
 
 from petgan.analysis.regions.atlas import REGIONS, atlas_labels
+from petgan.analysis.regions.measure import measure, place
 from petgan.analysis.regions.registration import find_head
 from petgan.cli.main import app
 from petgan.core.image import Image
@@ -63,7 +65,9 @@ def test_a_study_on_the_atlas(roi, tmp_path):
         return table["p", "osem", f"{region}_left", "mean"] / table["p", "osem", f"{region}_right", "mean"]
 
     assert sides("parietal") < 0.75 and [sides("frontal"), sides("caudate")] == pytest.approx([1, 1], abs=0.04)
-    callosum = atlas_labels().image.values.T[::-1, ::-1][::2, ::2, ::2] == len(REGIONS) + 1  # as the files are stored
+    callosum = (
+        atlas_labels().layers[0].values.T[::-1, ::-1][::2, ::2, ::2] == len(REGIONS) + 1
+    )  # as the files are stored
     assert white.get_fdata()[callosum].mean() > 0.97 * 255
     assert table["p", "osem", "background", "mean"] == pytest.approx(uptake[callosum].mean(), rel=0.05)
     assert table["p", "osem", "caudate_left", "volume_ml"] == pytest.approx(5.64, rel=0.15)
@@ -123,6 +127,18 @@ def test_labels_on_another_grid_count_by_overlap(roi, own):
     by_column = own.get_fdata().mean(axis=(1, 2))
     mean = roi({"s_osem": shifted}, "--labels", "l.nii")["s", "osem", "1", "mean"]
     assert mean == pytest.approx(np.average(by_column[:5], weights=(1, 2, 2, 2, 1)))
+
+
+def test_labels_without_an_orientation_are_refused(roi, own):
+    nib.save(nib.Nifti1Image(np.ones(own.shape, np.uint8), None), "bare.nii")
+    assert not roi({"s": own}, "--labels", "bare.nii") and "bare.nii: records no orientation" in roi.result.stderr
+
+
+def test_labels_that_overlap_keep_their_shared_voxels():
+    image = Image(np.arange(4, dtype=np.float32).reshape(4, 1, 1), np.eye(4))
+    layers = (Image(np.float32(v).reshape(4, 1, 1), np.eye(4)) for v in ((1, 1, 1, 0), (0, 0, 2, 2)))
+    results = measure(image, place(Labels(tuple(layers), {1: "a", 2: "b"}), image), None, None)
+    assert (results["a"]["mean"], results["b"]["mean"]) == (1, 2.5)
 
 
 def test_each_subject_can_have_its_own_labels(roi, own):

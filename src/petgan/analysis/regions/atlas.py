@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from petgan.analysis.points import index_of, points_of, smooth, voxel_values
-from petgan.analysis.regions.measure import BACKGROUND, Labels
+from petgan.analysis.regions.measure import BACKGROUND
 from petgan.analysis.regions.registration import Template
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
+from petgan.io.images.labels import Labels
 from petgan.io.images.registry import read_image
 from petgan.operators.resampling import coarsened
 
@@ -54,7 +55,7 @@ def atlas_labels(sides: bool = False) -> Labels:
     values: np.ndarray = np.take(lookup if sides else (lookup + 1) // 2, cerebra.values.astype(np.uint8, copy=False))
     names = [f"{region}_{side}" for region in REGIONS for side in ("left", "right")] if sides else list(REGIONS)
     values[tuple(np.rint(index_of(cerebra, _callosum())).astype(int))] = len(names) + 1
-    return Labels(replace(cerebra, values=values), dict(enumerate([*names, BACKGROUND], start=1)))
+    return Labels((replace(cerebra, values=values),), dict(enumerate([*names, BACKGROUND], start=1)))
 
 
 def _callosum() -> Coordinates:

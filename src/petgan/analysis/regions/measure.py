@@ -13,6 +13,7 @@ from scipy import ndimage
 from petgan.analysis.points import crop, transform, voxel_values
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
+from petgan.io.images.labels import Labels
 
 if TYPE_CHECKING:
     from petgan.analysis.regions.registration import Registration
@@ -26,14 +27,6 @@ Results = dict[str, dict[str, float]]  # by region, then metric
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
-    """An image of whole numbers, 0 for none. Labels that share a name make one region."""
-
-    image: Image
-    names: Mapping[int, str]
-
-
-@dataclass(frozen=True, eq=False)
 class Region:
     """Points that fill a region, each standing for a small volume."""
 
@@ -43,12 +36,13 @@ class Region:
 
 def place(labels: Labels, image: Image, registration: Registration | None = None) -> dict[str, Region]:
     """The regions in the space of `image`. With no registration, the labels are in that space already."""
-    z, y, x = np.nonzero(labels.image.values)
-    numbers, index = labels.image.values[z, y, x], np.array([x, y, z], np.float64)
-    parts = _parts_per_edge(labels.image, image, len(numbers), registration is None)
+    grid, filled = labels.layers[0], [np.nonzero(layer.values) for layer in labels.layers]
+    numbers = np.concatenate([layer.values[at] for layer, at in zip(labels.layers, filled, strict=True)])
+    index = np.hstack(filled)[::-1].astype(np.float64)
+    parts = _parts_per_edge(grid, image, len(numbers), registration is None)
     within = (np.indices((parts,) * 3).reshape(3, -1) + 0.5) / parts - 0.5
-    points = transform(labels.image.affine_lps, (index[:, :, None] + within[:, None]).reshape(3, -1))
-    volumes = np.full(points.shape[1], abs(np.linalg.det(labels.image.affine_lps)) / parts**3 / 1000)
+    points = transform(grid.affine_lps, (index[:, :, None] + within[:, None]).reshape(3, -1))
+    volumes = np.full(points.shape[1], abs(np.linalg.det(grid.affine_lps)) / parts**3 / 1000)
     if registration is not None:
         points, volumes = registration.to_image(points), volumes * registration.volume_scale(points)
     members: dict[str, list[np.ndarray]] = {name: [np.empty(0, int)] for name in labels.names.values()}

@@ -14,9 +14,9 @@ import numpy as np
 
 from petgan.analysis.options import Reading, RegionOptions
 from petgan.analysis.points import smooth
-from petgan.analysis.regions.labels import Plan, plan_regions
 from petgan.analysis.regions.measure import MIN_IN_VIEW, Results, graininess, measure, place, without_padding
 from petgan.analysis.regions.overlay import ATLAS_CUTS, draw_overlay, region_colours
+from petgan.analysis.regions.plan import Plan, plan_regions
 from petgan.analysis.study import Entry, Paths, cnr_caveat, open_study
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
@@ -81,7 +81,7 @@ def measure_regions(
     with output_file(output, overwrite, inputs=study.files) as table:
         for done, own in enumerate(subjects.values(), start=1):
             plan = plan_for(replace(options, labels=options.labels and own[0].own(options.labels)))
-            study.files.extend(plan.files)
+            study.files.extend(plan.labels.files)
             scans = ((entry, study.read(entry.path, math.nan)) for entry in own)
             sections += _register(scans, plan) if plan.registered else [_measure(scans, plan, None)]
             if progress:
@@ -142,8 +142,14 @@ def _failed(scans: Sequence[_Scan], plan: Plan, error: Exception) -> _Section:
 def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | None) -> _Section:
     section = _Section("", match=registration.match if registration else None, key=region_colours(plan.labels))
     regions, clearest = None, None
+    section.warnings += plan.labels.notes
     for entry, scan in scans:
         image, method = scan.image, entry.method
+        if not plan.labels.oriented and (scan.facts.oriented or registration):
+            raise PetganError(
+                f"{plan.labels.files[0]}: records no orientation, so its labels could lie on the wrong side. "
+                "Save it with the orientation of the image on which it was drawn."
+            )
         if regions is None or registration is None:
             regions = place(plan.labels, image, registration)
         results = section.results[entry] = measure(image, regions, plan.reference, plan.background)

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import numpy as np
 
 from petgan.analysis.options import RegionOptions, Space
-from petgan.analysis.regions.measure import BACKGROUND, OWN_METRICS, Labels
+from petgan.analysis.regions.measure import BACKGROUND, OWN_METRICS
 from petgan.core.errors import PetganError
-from petgan.io.images.registry import read_labelled
-from petgan.io.tables import read_label_names
-
-MAX_LABELS = 5000
-_MAX_LABEL = 2**24 - 1  # images are read as float32, which merges larger whole numbers
+from petgan.io.images.labels import Labels, read_labels
 
 
 @dataclass(frozen=True)
@@ -24,7 +17,6 @@ class Plan:
     registered: bool
     reference: str | None  # the ratio's denominator
     background: str | None  # of CNR
-    files: tuple[Path, ...] = ()
 
     @property
     def metrics(self) -> list[str]:
@@ -37,7 +29,9 @@ def plan_regions(options: RegionOptions) -> Plan:
     if options.label_names and not options.labels:
         raise PetganError("`label_names`: names the regions of `labels`, which was not given. Give both, or neither.")
     if options.labels:
-        plan = _own_plan(options.labels, options.label_names, options.label_space)
+        labels = read_labels(options.labels, options.label_names)
+        named = next((name for name in labels.names.values() if name.casefold() == BACKGROUND), None)
+        plan = Plan(labels, False, options.label_space == Space.MNI, None, named)
     else:
         from petgan.analysis.regions.atlas import atlas_labels
 
@@ -48,25 +42,6 @@ def plan_regions(options: RegionOptions) -> Plan:
         reference=_region(plan.labels, "`reference_region`", reference) if reference else plan.reference,
         background=_region(plan.labels, "`background_region`", background) if background else plan.background,
     )
-
-
-def _own_plan(path: Path, names_file: Path | None, space: Space) -> Plan:
-    stored = read_labelled(path)
-    values = np.rint(stored.image.values)
-    if values.min() < 0 or values.max() > _MAX_LABEL or np.abs(values - stored.image.values).max() > 0.01:
-        raise PetganError(
-            f"{path}: labels must be whole numbers from 0 to {_MAX_LABEL:,}. "
-            "Resample label images by nearest neighbour, and renumber larger labels."
-        )
-    present = np.unique(values[values > 0])
-    if not 0 < len(present) <= MAX_LABELS:
-        raise PetganError(f"{path}: holds {len(present)} labels besides 0. Give an image of 1 to {MAX_LABELS} labels.")
-    names = {int(number): str(int(number)) for number in present}
-    names |= read_label_names(names_file) if names_file else {}
-    names.pop(0, None)
-    background = next((name for name in names.values() if name.casefold() == BACKGROUND), None)
-    labels, files = Labels(replace(stored.image, values=values), names), (*stored.files, names_file or path)
-    return Plan(labels, False, space == Space.MNI, None, background, files)
 
 
 def _region(labels: Labels, option: str, wanted: str) -> str:
