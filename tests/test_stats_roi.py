@@ -6,7 +6,6 @@ from importlib.resources import files
 import nibabel as nib
 import numpy as np
 import pytest
-from petgan.io.images.labels import Labels
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
@@ -16,6 +15,7 @@ from petgan.analysis.regions.measure import measure, place
 from petgan.analysis.regions.registration import find_head
 from petgan.cli.main import app
 from petgan.core.image import Image
+from petgan.io.images.labels import Labels
 from petgan.io.tables import read_table
 
 ATLAS = files("petgan") / "data" / "atlas"

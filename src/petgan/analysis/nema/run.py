@@ -19,7 +19,7 @@ from petgan.analysis.study import Entry, Paths, blaming, cnr_caveat, one_each, o
 from petgan.core.errors import PetganError
 from petgan.io.atomic import check_folder, output_folder
 from petgan.io.images.registry import LabelledImage
-from petgan.io.images.stored import BQ_PER_ML
+from petgan.io.images.suv import BQ_PER_ML
 
 _LIKELY_CALIBRATION_ERROR = 0.1
 

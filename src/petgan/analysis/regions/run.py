@@ -21,6 +21,7 @@ from petgan.analysis.study import Entry, Paths, cnr_caveat, open_study
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
 from petgan.io.atomic import output_file
+from petgan.io.images.labels import Labels
 from petgan.io.images.registry import LabelledImage
 from petgan.io.report import pixels_uri, write_report
 from petgan.io.tables import Row, write_table
@@ -145,11 +146,8 @@ def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | No
     section.warnings += plan.labels.notes
     for entry, scan in scans:
         image, method = scan.image, entry.method
-        if not plan.labels.oriented and (scan.facts.oriented or registration):
-            raise PetganError(
-                f"{plan.labels.files[0]}: records no orientation, so its labels could lie on the wrong side. "
-                "Save it with the orientation of the image on which it was drawn."
-            )
+        if registration is None:
+            _check_orientation(plan.labels, entry, scan)
         if regions is None or registration is None:
             regions = place(plan.labels, image, registration)
         results = section.results[entry] = measure(image, regions, plan.reference, plan.background)
@@ -175,6 +173,15 @@ def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | No
         section.shown += f", smoothed by {_DISPLAY_FWHM_MM:g} mm for this picture"
     section.overlay = pixels_uri(draw_overlay(image, plan.labels, registration, ATLAS_CUTS if plan.atlas else None))
     return section
+
+
+def _check_orientation(labels: Labels, entry: Entry, scan: LabelledImage) -> None:
+    same_grid = np.allclose(labels.layers[0].affine_lps, scan.image.affine_lps, atol=1e-3)
+    if labels.oriented != scan.facts.oriented and not same_grid:
+        bare, other = (entry.path, labels.files[0]) if labels.oriented else (labels.files[0], entry.path)
+        raise PetganError(
+            f"{bare}: records no orientation, so left and right could be exchanged. Save it with that of {other}."
+        )
 
 
 def _doubts(results: Results, plan: Plan) -> Iterator[str]:
