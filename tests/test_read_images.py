@@ -589,3 +589,9 @@ def test_labels_without_an_orientation_say_so(tmp_path):
     nibabel.Nifti1Image(np.ones(SHAPE, np.uint8), None).to_filename(tmp_path / "a.nii")
     labels = read_labels(tmp_path / "a.nii")
     assert not labels.oriented and "left and right" in labels.notes[0]
+
+
+@pytest.mark.parametrize(("listed", "kept"), [(3, 3), (99, 1)])
+def test_a_general_name_table_adds_no_empty_regions(tmp_path, listed, kept):
+    (tmp_path / "lut.txt").write_text("".join(f"{n + 1} part-{n} 0 0 0 0\n" for n in range(listed)))
+    assert len(read_labels(write_nifti(tmp_path / "a.nii", values=np.ones(SHAPE)), tmp_path / "lut.txt").names) == kept

@@ -27,10 +27,10 @@ _MEASUREMENTS = {
     "metric": r"(metric|measure)s?",
     "value": r"values?",
 }
-_LABELS = {"label": r"(label|roi|region)?(index|id|value|number|no)|label", "name": r"(label|roi|region|struct)?name"}
+_NAME_HEADING = r"(label|roi|region|struct)?name"
 # Spreadsheets run a cell that starts like this as a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
-_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\u200b\ufeff]")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\u200b\ufeff]")
 _MISSING = re.compile(r"|[-,\u2013\u2014]|\.[a-z_]?|<?n/?a>?|nan|null|none|#(n/a|nv|[a-z/0]+[!?])", re.I)
 _ROW_NUMBERS = re.compile(
     r"x(\.\d+)?|v1|\.{3}\d+|unnamed: [\d.]+|index|level_0|obs|#|n[or]\.?|_n_?|row(names?|id)?", re.I
@@ -39,11 +39,11 @@ _SUMMARY = re.compile(
     r"(sub)?totals?|sum(me|mary)?|means?|average|avg|median|overall|st(d?ev|dd?ev)|deviation|variance|m(in|ax)imum"
     r"|mittelwert|gesamt|moyenne|promedio|gemiddelde"
 )
-_SUMMARY_OR_NAME = re.compile(r"sd|std|sem?|min|max|count|cv|iqr|ci|range|error|dev|all|media")
-_SUMMARY_FILLER = re.compile(r"grand|group|cohort|of|and|standard|subjects|patients|values?|n|s|d")
+_SUMMARY_OR_NAME = re.compile(r"sd|std|sem?|min|max|count|cv|iqr|ci|range|error|dev|all|media|pvalue|test")
+_SUMMARY_FILLER = re.compile(r"grand|group|cohort|of|and|standard|subjects|patients|values?|[nsdpt]")
 _NUMBER = {
     decimal: re.compile(
-        rf"[+-]?((\d+|[1-9]\d{{0,2}}([{grouping}' \u2019]\d{{3}})+)([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?"
+        rf"[+-]?((\d+|[1-9]\d{{0,2}}([{grouping}'\s\u2019]\d{{3}})+)([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?"
     )
     for decimal, grouping in ((".", ","), (",", "."))
 }
@@ -70,10 +70,12 @@ class Table:
     header: Sequence[str]
     rows: Mapping[int, Mapping[str, str]]  # by line number, then heading
 
-    def numbers(self, columns: Collection[str], decimal: str | None = None) -> dict[tuple[int, str], float]:
+    def numbers(
+        self, columns: Collection[str], decimal: str | None = None, hint: str = ""
+    ) -> dict[tuple[int, str], float]:
         """By line and column; NaN where a value is missing. By default the numbers settle the `decimal` mark."""
         texts = {(n, name): row[name].replace("\u2212", "-") for n, row in self.rows.items() for name in columns}
-        decimal, numbers = decimal or self._decimal_mark(texts), {}
+        decimal, numbers = decimal or self._decimal_mark(texts, hint), {}
         for (line, column), text in texts.items():
             if (number := _parse(text, decimal)) is None:
                 raise PetganError(
@@ -83,7 +85,7 @@ class Table:
             numbers[line, column] = number
         return numbers
 
-    def _decimal_mark(self, texts: Mapping[tuple[int, str], str]) -> str:
+    def _decimal_mark(self, texts: Mapping[tuple[int, str], str], hint: str) -> str:
         """`1,234` alone does not say whether it is about 1 or 1000."""
         marked = [(line, text) for (line, _), text in texts.items() if re.search(r"\d[.,]|[.,]\d", text)]
         for _, text in marked:
@@ -92,9 +94,9 @@ class Table:
         usual, other = ",." if self.separator == ";" else ".,"
         for line, text in marked:
             if other in text and _parse(text, other) is not None:
-                remedy = "Write it as 1234 or 1.2340" + (", or give `decimal`" if "input" not in self.header else "")
                 raise PetganError(
-                    f"{self.path}: in '{text}' on line {line}, '{other}' could mark decimals or thousands. {remedy}."
+                    f"{self.path}: in '{text}' on line {line}, '{other}' could mark decimals or thousands. "
+                    f"Write it as 1234 or 1{usual}2340{hint}."
                 )
         return usual
 
@@ -157,10 +159,9 @@ def read_cells(path: Path, headings: Mapping[str, str], max_bytes: int = MAX_TAB
             raise PetganError(f"{path}: line {line} has a cell under no heading. Quote cells that hold a separator.")
         if any(cells[first:]):
             rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-    counters = [
-        n for n in header if _ROW_NUMBERS.fullmatch(n) and all(re.fullmatch(r"\d*", r[n]) for r in rows.values())
-    ]
-    header = [name for name in header if name and name not in counters]
+    header = [name for name in header if name]
+    counters = [name for name in header if name not in headings and _counts_rows(name, name == header[0], rows)]
+    header = [name for name in header if name not in counters]
     folded = [name.casefold() for name in header]
     if len(set(folded)) < len(folded):
         raise PetganError(f"{path}: two columns stand for '{max(folded, key=folded.count)}'. Rename or remove one.")
@@ -209,6 +210,12 @@ def _is_comment(cells: list[str], width: int) -> bool:
     return cells[0].startswith("# ") and (len(cells) != width or width == 1)
 
 
+def _counts_rows(name: str, first: bool, rows: Mapping[int, Mapping[str, str]]) -> bool:
+    cells = [row[name] for row in rows.values() if row[name]]
+    counting = any(cells == [str(start + n) for n in range(len(cells))] for start in (0, 1))
+    return all(map(str.isdecimal, cells)) and bool(_ROW_NUMBERS.fullmatch(name) or (first and counting))
+
+
 def _has_row_names(lines: _Lines, width: int, quoted: bool) -> bool:
     """R's write.table starts every row with its name, and leaves that column out of the header."""
     rows = [cells for _, cells in lines]
@@ -238,7 +245,7 @@ def read_table(path: Path, decimal: str | None = None) -> list[Row]:
     """
     table = _without_summaries(read_cells(path, _MEASUREMENTS))
     columns, rows = _number_columns(table), []
-    for (line, column), value in table.numbers(columns, decimal).items():
+    for (line, column), value in table.numbers(columns, decimal, ", or give `decimal`").items():
         named = {"region": WHOLE, "metric": "value", **table.rows[line], **columns[column]}
         subject, method, region, metric = key = [_tidy(named[field]) for field in Row._fields[:4]]
         if not all(key):
@@ -252,18 +259,22 @@ def read_table(path: Path, decimal: str | None = None) -> list[Row]:
 
 def _without_summaries(table: Table) -> Table:
     """Leave out rows such as `Mean ± SD`. Alone, `SD` or `Max` could as well be a person."""
-    rows, in_summary = {}, False
+    rows, in_summary, numbered = {}, False, True
     for line, row in table.rows.items():
         name = re.sub(r"n ?= ?\d+|\d+ ?%", "", row["subject"].casefold())
         words = [word for word in re.findall(r"[^\W_]+", name) if not _SUMMARY_FILLER.fullmatch(word)]
         sure = sum(bool(_SUMMARY.fullmatch(word)) for word in words)
-        unsure = sum(bool(_SUMMARY_OR_NAME.fullmatch(word)) for word in words)
-        if sure + unsure < len(words) or not (words or (in_summary and len(row["subject"]) > 1) or name == "n"):
-            rows[line], in_summary = row, False
-        elif not (in_summary := in_summary or bool(sure)):
+        known = sure + sum(bool(_SUMMARY_OR_NAME.fullmatch(word)) for word in words) == len(words)
+        if known and (sure or (in_summary and len(row["subject"]) > 1)):
+            in_summary = True
+        elif not re.search(r"\d", name) and (
+            sure or (known and words) or (numbered and (in_summary or (name == "n" and rows)))
+        ):
             raise PetganError(
                 f"{table.path}: line {line} ('{row['subject']}') could be a summary or a subject. Remove or rename it."
             )
+        else:
+            rows[line], in_summary, numbered = row, False, numbered and bool(re.search(r"\d", name))
     return replace(table, rows=rows)
 
 
@@ -286,12 +297,19 @@ def _number_columns(table: Table) -> dict[str, dict[str, str]]:
 
 def read_label_names(path: Path) -> dict[int, str]:
     """Read the columns `label` (BIDS: `index`) and `name`, or a colour table of FreeSurfer, 3D Slicer or ITK-SNAP."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    colours = {n: _COLOUR_LINE.fullmatch(bare) for n, line in lines if (bare := line.partition("#")[0].strip())}
+    lines = read_text(path).split("\n")
+    colours = {
+        n: _COLOUR_LINE.fullmatch(bare) for n, line in enumerate(lines, 1) if (bare := line.split("#")[0].strip())
+    }
     if all(colours.values()):
         rows = {n: (found[1], found[2] or found[3]) for n, found in colours.items() if found}
+    elif "index" in re.split(r"\W", lines[0].lower()):  # beside which `label` may be the number or the name
+        table = read_cells(path, {"index": "index", "label": "label", "name": _NAME_HEADING})
+        key = "label" if all(row.get("label", "").isdecimal() for row in table.rows.values()) else "index"
+        rows = {n: (row[key], row.get("name", row.get("label", ""))) for n, row in table.rows.items()}
     else:
-        rows = {n: (row["label"], row.get("name", "")) for n, row in read_cells(path, _LABELS).rows.items()}
+        table = read_cells(path, {"label": r"(label|roi)?(index|id|value|number|no)|label", "name": _NAME_HEADING})
+        rows = {n: (row["label"], row.get("name", "")) for n, row in table.rows.items()}
     names: dict[int, str] = {}
     for line, (text, name) in rows.items():
         label, name = _parse(text, "."), _tidy(name)

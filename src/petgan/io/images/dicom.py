@@ -113,9 +113,8 @@ def _scale(item: Slice) -> tuple[float | None, float | None]:
 def _check_scales(slices: list[Slice]) -> None:
     """Slopes differ from slice to slice, so one that is missing cannot be made up."""
     for name, values in zip(("slope", "intercept"), zip(*map(_scale, slices), strict=True), strict=True):
-        for item, value in zip(slices, values, strict=True):
-            lost = value is None or (name == "slope" and value == 0)
-            if lost and any(values) and item.stored().any():
+        for item, value in zip(slices, values, strict=True) if any(values) else ():
+            if (value is None or (name == "slope" and value == 0)) and item.stored().any():
                 raise PetganError(f"{item.file}: has no rescale {name}, unlike the other slices. Export them again.")
 
 

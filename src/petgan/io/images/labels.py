@@ -15,6 +15,7 @@ from petgan.io.images.registry import frames_of, open_image
 from petgan.io.tables import read_label_names
 
 MAX_LABELS = 5000
+_MAX_ABSENT = 20  # a name table with more labels that the image lacks is a general one, such as FreeSurfer's
 _MAX_LABEL = 2**24 - 1  # images are read as float32, which merges larger whole numbers
 
 
@@ -48,6 +49,8 @@ def read_labels(path: Path, names_file: Path | None = None) -> Labels:
     uses = Counter(stored.segments.values())
     names = {number: str(number) for number in sorted(present)}
     names |= {number: f"{name} {number}" if uses[name] > 1 else name for number, name in stored.segments.items()}
-    names |= read_label_names(names_file) if names_file else {}
+    listed = read_label_names(names_file) if names_file else {}
+    lookup = len(listed.keys() - names.keys()) > _MAX_ABSENT
+    names |= {number: name for number, name in listed.items() if number in names or not lookup}
     names.pop(0, None)
     return Labels(tuple(layers), names, (*stored.files, names_file or path), stored.facts.notes, stored.facts.oriented)
