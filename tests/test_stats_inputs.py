@@ -49,15 +49,15 @@ def test_folders_that_do_not_show_the_pairs_are_refused(names):
 
 @pytest.fixture
 def cohort(tmp_path):
-    """A cohort as version 0.1 wrote it, from each subject's status, stamp and filter."""
+    """A cohort as version 0.1 wrote it, from each subject's status, source and filter."""
 
     def write(**subjects):
         lines = ["subject,method,status,misfit,folder,source,message,record_version"]
-        for name, (status, stamp, filter_mm) in subjects.items():
+        for name, (status, source, filter_mm) in subjects.items():
             (folder := tmp_path / "study" / name).mkdir(parents=True)
             nib.save(nib.Nifti1Image(np.ones((2, 2, 2), np.float32), np.eye(4)), folder / "image.nii.gz")
             settings = {"post_filter_mm": filter_mm, "psf_fwhm_mm": len(lines)}
-            keys = {"Subject": name, "Method": "fbp", "Stamp": stamp, "Settings": settings}
+            keys = {"Subject": name, "Method": "fbp", "Source": source, "Settings": settings}
             (folder / "image.json").write_text(json.dumps(keys), encoding="utf-8")
             lines.append(f"{name},fbp,{status},,./{name},scan.hs,{'Other data.' * (status == 'failed')},1")
         (tmp_path / "study" / "cohort.csv").write_text("\n".join(lines), encoding="utf-8")
@@ -69,10 +69,10 @@ def cohort(tmp_path):
 
 @pytest.mark.parametrize("pattern", ["study", "study/*", "study/*/image.nii.gz"])
 def test_failed_and_doubled_results_are_left_out_however_they_are_given(cohort, tmp_path, pattern):
-    folder = cohort(a=("done", "1", 0), b=("failed", "2", 0), c=("kept", "3", 0), d=("done", "1", 0))
+    folder = cohort(a_d=("done", "1", 0), b=("failed", "2", 0), c=("kept", "3", 0), d=("done", "1", 0))
     study = open_study(sorted(tmp_path.glob(pattern)), None)
-    assert [entry.key for entry in study.entries] == [("a", "fbp"), ("c", "fbp")]
-    assert "failed. Other data." in study.warnings[0] and "same scan as a" in study.warnings[1]
+    assert [entry.key for entry in study.entries] == [("a_d", "fbp"), ("c", "fbp")]
+    assert "failed. Other data." in study.warnings[0] and "same scan as a_d" in study.warnings[1]
     with pytest.raises(PetganError, match="reconstruction failed"):
         open_study(folder / "b", None)
 

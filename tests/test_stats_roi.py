@@ -130,7 +130,9 @@ def test_labels_on_another_grid_count_by_overlap(roi, own):
 
 
 def test_labels_without_an_orientation_are_refused(roi, own):
+    """The grid that is guessed for them is the image's, but mirrored."""
     nib.save(nib.Nifti1Image(np.ones(own.shape, np.uint8), None), "bare.nii")
+    own = nib.Nifti1Image(own.dataobj, nib.affines.from_matvec(np.eye(3), (1 - np.array(own.shape)) / 2))
     assert not roi({"s": own}, "--labels", "bare.nii") and "bare.nii: records no orientation" in roi.result.stderr
 
 

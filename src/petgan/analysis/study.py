@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections import Counter, defaultdict
@@ -127,16 +128,18 @@ def _result_folder(path: Path) -> Path:
 def _current(given: Sequence[Path]) -> tuple[list[Path], list[str]]:
     """The images, less the results that their cohort's record disowns or holds twice; and why each is left out."""
     paths, named = expand_cohorts(given), set(map(_result_folder, given))
-    folders, left_out, scans = set(map(_result_folder, paths)), {}, {}
+    folders, left_out, scans = set(map(_result_folder, paths)), {}, defaultdict(list)
     for home in sorted({home for folder in folders for home in (folder, *folder.parents[:2])}):
         with suppress(PetganError):  # the user's own table may have the record's name
             for result in read_cohort(home) if (home / RECORD).is_file() else ():
                 if not result.summary and (home in named or result.folder in folders):
                     left_out[result.folder] = f"its reconstruction failed. {result.message}"
                 elif result.summary and result.folder in folders and "Provenance" not in result.summary:
-                    scan = result.summary.get("Stamp") or result.folder, checksum(result.folder / IMAGE)
-                    if (first := scans.setdefault(scan, result)).subject != result.subject:  # as version 0.1 allowed
-                        left_out[result.folder] = f"it is the same scan as {first.subject}."
+                    scans[result.summary.get("Source"), checksum(result.folder / IMAGE)].append(result)
+    for same in scans.values():  # version 0.1 kept `rest` when a larger cohort renamed it `ann_rest`
+        for old, new in itertools.permutations(same, 2):
+            if new.subject.endswith(f"_{old.subject}"):
+                left_out[old.folder] = f"it is the same scan as {new.subject}."
     kept = [path for path in paths if _result_folder(path) not in left_out]
     return kept, [f"{folder}: left out, as {reason}" for folder, reason in left_out.items()]
 

@@ -42,7 +42,7 @@ def analyse_nema(
     if (ratio is None) == (fill is None):
         raise PetganError("Give the spheres' concentration over the background's, with either `ratio` or `fill`.")
     options, record = options or NemaOptions(), None if fill is None else read_fill(Path(fill))
-    study, shared, measured = open_study(images, reading, phantom=True), None, []
+    study, shared, measured = open_study(images, reading, phantom=True), None, list[NemaImage]()
     ratios = one_each("ratio", np.ravel(record.ratio if record else ratio or 0).tolist(), len(study.entries))
     for each in ratios:
         check_fill(each, options.edition)

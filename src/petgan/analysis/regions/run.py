@@ -176,8 +176,7 @@ def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | No
 
 
 def _check_orientation(labels: Labels, entry: Entry, scan: LabelledImage) -> None:
-    same_grid = np.allclose(labels.layers[0].affine_lps, scan.image.affine_lps, atol=1e-3)
-    if labels.oriented != scan.facts.oriented and not same_grid:
+    if labels.oriented != scan.facts.oriented:
         bare, other = (entry.path, labels.files[0]) if labels.oriented else (labels.files[0], entry.path)
         raise PetganError(
             f"{bare}: records no orientation, so left and right could be exchanged. Save it with that of {other}."
