@@ -9,7 +9,8 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, product, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ _NUMBER = {
     )
     for decimal, grouping in ((".", ","), (",", "."))
 }
+_GROUPING = {decimal: re.compile(rf"[^\deE+\-{decimal}]") for decimal in ".,"}
 # A line of a colour table: ITK-SNAP's, or else FreeSurfer's and 3D Slicer's.
 _COLOUR_LINE = re.compile(r'\s*(\d+)\s+(?:(?:[\d.]+\s+){6}"(.+)"|([^\s"]*[^\s\d"][^\s"]*)(?:\s+\d+)*)\s*')
 
@@ -87,13 +89,13 @@ class Table:
 
     def _decimal_mark(self, texts: Mapping[tuple[int, str], str], hint: str) -> str:
         """`1,234` alone does not say whether it is about 1 or 1000."""
-        marked = [(line, text) for (line, _), text in texts.items() if re.search(r"\d[.,]|[.,]\d", text)]
+        marked = [(line, text) for (line, _), text in texts.items() if "." in text or "," in text]
         for _, text in marked:
             if len(marks := [mark for mark in ".," if _parse(text, mark) is not None]) == 1:
                 return marks[0]
         usual, other = ",." if self.separator == ";" else ".,"
         for line, text in marked:
-            if other in text and _parse(text, other) is not None:
+            if other in text and _NUMBER[other].fullmatch(text):
                 raise PetganError(
                     f"{self.path}: in '{text}' on line {line}, '{other}' could mark decimals or thousands. "
                     f"Write it as 1234 or 1{usual}2340{hint}."
@@ -147,7 +149,9 @@ def read_cells(path: Path, headings: Mapping[str, str], max_bytes: int = MAX_TAB
     separator, start, header = _find_header(path, text, headings)
     lines = []
     for line, cells in _lines(path, text + "\n" + separator * len(header), separator, max(len(header) - 1, 1)):
-        repeated = _heading(cells[0], headings) == header[0] and [_heading(c, headings) for c in cells] == header
+        repeated = not cells[0][-1:].isdigit() and all(
+            _heading(c, headings) == h for c, h in zip_longest(cells, header, fillvalue="")
+        )
         if line > start and not repeated and not _is_comment(cells, len(header)):
             lines.append((line, cells))
     if _has_row_names(lines, len(header), quoted=text.split("\n", start)[start - 1].startswith('"')):
@@ -155,17 +159,20 @@ def read_cells(path: Path, headings: Mapping[str, str], max_bytes: int = MAX_TAB
     first = next(n for n, name in enumerate(header) if name)  # R and pandas give their row names no heading
     rows = {}
     for line, cells in lines:
-        if any(cells[len(header) :]) or any(c and not h for c, h in zip(cells[first:], header[first:], strict=False)):
+        row = dict(zip_longest(header[first:], cells[first:], fillvalue=""))
+        if "" in row and any(c and not h for h, c in zip_longest(header[first:], cells[first:])):
             raise PetganError(f"{path}: line {line} has a cell under no heading. Quote cells that hold a separator.")
         if any(cells[first:]):
-            rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+            rows[line] = row
     header = [name for name in header if name]
     counters = [name for name in header if name not in headings and _counts_rows(name, name == header[0], rows)]
     header = [name for name in header if name not in counters]
+    for row, name in product(rows.values(), ("", *counters)):
+        row.pop(name, None)
     folded = [name.casefold() for name in header]
     if len(set(folded)) < len(folded):
         raise PetganError(f"{path}: two columns stand for '{max(folded, key=folded.count)}'. Rename or remove one.")
-    return Table(path, separator, header, {line: {name: row[name] for name in header} for line, row in rows.items()})
+    return Table(path, separator, header, rows)
 
 
 def _lines(path: Path, text: str, separator: str, per_row: float = math.inf) -> Iterator[tuple[int, list[str]]]:
@@ -227,12 +234,13 @@ def _has_row_names(lines: _Lines, width: int, quoted: bool) -> bool:
 
 def _parse(text: str, decimal: str) -> float | None:
     if _NUMBER[decimal].fullmatch(text):
-        return float(re.sub(rf"[^\deE+\-{decimal}]", "", text).replace(",", "."))
+        return float(_GROUPING[decimal].sub("", text).replace(",", "."))
     if re.fullmatch(r"[+-]?inf", text, re.I):
         return float(text)
     return math.nan if _MISSING.fullmatch(text) else None
 
 
+@lru_cache(4096)
 def _tidy(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.split()))
 
@@ -259,23 +267,30 @@ def read_table(path: Path, decimal: str | None = None) -> list[Row]:
 
 def _without_summaries(table: Table) -> Table:
     """Leave out rows such as `Mean ± SD`. Alone, `SD` or `Max` could as well be a person."""
-    rows, in_summary, numbered = {}, False, True
+    rows: dict[int, Mapping[str, str]] = {}
+    in_summary, numbered = False, True  # whether every subject so far has a digit
     for line, row in table.rows.items():
-        name = re.sub(r"n ?= ?\d+|\d+ ?%", "", row["subject"].casefold())
-        words = [word for word in re.findall(r"[^\W_]+", name) if not _SUMMARY_FILLER.fullmatch(word)]
-        sure = sum(bool(_SUMMARY.fullmatch(word)) for word in words)
-        known = sure + sum(bool(_SUMMARY_OR_NAME.fullmatch(word)) for word in words) == len(words)
-        if known and (sure or (in_summary and len(row["subject"]) > 1)):
+        name = row["subject"]
+        sure, possible, digits = _summary_signs(name)
+        if possible and (sure or in_summary):
             in_summary = True
-        elif not re.search(r"\d", name) and (
-            sure or (known and words) or (numbered and (in_summary or (name == "n" and rows)))
-        ):
+        elif not digits and (sure or possible or (numbered and in_summary)):
             raise PetganError(
-                f"{table.path}: line {line} ('{row['subject']}') could be a summary or a subject. Remove or rename it."
+                f"{table.path}: line {line} ('{name}') could be a summary or a subject. Remove or rename it."
             )
         else:
-            rows[line], in_summary, numbered = row, False, numbered and bool(re.search(r"\d", name))
+            rows[line], in_summary, numbered = row, False, numbered and digits
     return replace(table, rows=rows)
+
+
+@lru_cache(1024)
+def _summary_signs(name: str) -> tuple[bool, bool, bool]:
+    """Whether a word surely names a summary, whether all could, and whether there is a number as in `s01`."""
+    bare = re.sub(r"n ?= ?\d+|\d+ ?%", "", name.casefold())
+    words = [word for word in re.findall(r"[^\W_]+", bare) if not _SUMMARY_FILLER.fullmatch(word)]
+    others = [word for word in words if not _SUMMARY.fullmatch(word)]
+    statistic = bool(words or re.fullmatch(r"\d+ ?%|p.?values?", name, re.I))
+    return others != words, statistic and all(map(_SUMMARY_OR_NAME.fullmatch, others)), bool(re.search(r"\d", bare))
 
 
 def _number_columns(table: Table) -> dict[str, dict[str, str]]:

@@ -102,7 +102,7 @@ def _clock(time_zero: str, zone: str, later_s: float) -> time | None:
 def read_ecat(path: Path, *_: object) -> StoredImage:
     from nibabel import ecat
 
-    with nibabel.openers.ImageOpener(path) as stream:
+    with nibabel.openers.ImageOpener(str(path)) as stream:
         main = ecat.EcatHeader.from_fileobj(stream)
         directory = ecat.read_mlist(stream, main.endianness)
         if main["file_type"] not in _ECAT_VOLUMES or len(set(directory[:, 0] >> 12 & 15)) > 1:  # the bed's number
@@ -114,7 +114,7 @@ def read_ecat(path: Path, *_: object) -> StoredImage:
     affine = scanner_affine(shape, 10 * frames[0]["x_pixel_size"], 10 * frames[0]["z_pixel_size"], ScanInfo())
 
     def load(frame: int) -> Array:
-        with nibabel.openers.ImageOpener(path) as stream:
+        with nibabel.openers.ImageOpener(str(path)) as stream:
             raw = ecat.EcatSubHeader(main, directory[frame:][:1], stream).raw_data_from_fileobj(0, "neurological")
         raw = np.flip(raw.astype(np.int16) if raw.dtype.itemsize == 2 else raw).T  # nibabel flips, and drops the sign
         return np.asarray(raw * (frames[frame]["scale_factor"] * (main["ecat_calibration_factor"] or 1)), np.float32)

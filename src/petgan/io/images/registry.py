@@ -13,7 +13,7 @@ import numpy as np
 
 from petgan.core.errors import PetganError
 from petgan.core.image import Image, ImageSeries, ascending
-from petgan.core.naming import UNKNOWN_METHOD, image_name, names_in  # noqa: F401
+from petgan.core.naming import names_in
 from petgan.io.images.stored import ImageFacts, StoredImage, decoding, is_dicom, starts_with
 from petgan.io.interfile import header_beside
 
