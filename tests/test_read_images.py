@@ -528,6 +528,8 @@ def test_public_files_of_other_programs(shared, tmp_path):
     for series in map(read_series, (packed, tmp_path / "a.v")):
         assert [(image.values.shape, image.units) for image in series] == [((16, 16, 16), "Bq/mL")] * 4
         assert series.starts_s == (0, 10, 20, 30)
+    facts = read_labelled(packed, frame=1).facts
+    assert facts.oriented and "head first" in facts.notes[0]
     labels = read_labels(folder / "SegmentationOverlapping.seg.nrrd")
     assert (len(labels.layers), labels.names[1], len(set(labels.names.values()))) == (2, "ribs", 8)
     assert {int(n) for layer in labels.layers for n in np.unique(layer.values)} == {0, *labels.names}

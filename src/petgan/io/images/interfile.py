@@ -140,10 +140,11 @@ def _stored_position(header: Header) -> str:
 
 
 def _facts(header: Header) -> ImageFacts:
+    unsure = header.is_siemens and "image orientation" not in header and _stored_position(header).startswith("FF")
     return ImageFacts(
         scanner=header.text("originating system", None),
         reconstruction=header.text("method of reconstruction", None),
         half_life_s=header.number("isotope gamma halflife (sec)", None),
         decay_corrected="decay" in header.word("applied corrections") if "applied corrections" in header else None,
-        oriented=not (header.is_siemens and "image orientation" not in header and _stored_position(header)[0] == "F"),
+        notes=("Feet first, with no image orientation: left and right may be exchanged.",) * unsure,
     )

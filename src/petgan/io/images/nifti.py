@@ -24,6 +24,9 @@ from petgan.io.tables import read_text
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _BQ = {"bq": 1.0, "kbq": 1e3, "mbq": 1e6, "gbq": 1e9, "uci": 3.7e4, "mci": 3.7e7}
 _ECAT_VOLUMES, _ECAT_HEAD_FIRST_SUPINE, _ECAT_DECAY_CORRECTED = (6, 7), 3, 512
+_ECAT_ASSUMED = (
+    "The orientation is taken as head first and supine, which the file does not state. Check left and right."
+)
 
 
 def read_nibabel(path: Path, *_: object) -> StoredImage:
@@ -130,8 +133,8 @@ def read_ecat(path: Path, *_: object) -> StoredImage:
     subject, units = (
         main[key].item().partition(b"\0")[0].decode("latin-1").strip() for key in ("patient_id", "data_units")
     )
-    oriented = bool(main["patient_orientation"] == _ECAT_HEAD_FIRST_SUPINE)  # programs disagree about the others
-    facts = ImageFacts(subject or None, decay_corrected=corrected, half_life_s=half_life_s or None, oriented=oriented)
+    notes = () if main["patient_orientation"] == _ECAT_HEAD_FIRST_SUPINE else (_ECAT_ASSUMED,)
+    facts = ImageFacts(subject or None, decay_corrected=corrected, half_life_s=half_life_s or None, notes=notes)
     starts_s, durations_s = ([f[key] / 1000 for f in frames] for key in ("frame_start_time", "frame_duration"))
     times = per_frame(starts_s, len(frames)), per_frame(durations_s, len(frames), above=0)
     return StoredImage(load, len(frames), affine, known_units(units), facts, (path,), *times, lambda frame: [dosing])
