@@ -21,11 +21,11 @@ from siemens_scan import (
     write_sinogram,
 )
 
+from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.geometry import SinogramGeometry
 from petgan.core.sinogram import ScanInfo, Sinogram
 from petgan.corrections.scan import LoadOptions, load_scan
-from petgan.corrections.timing import fill_gaps
 from petgan.io.images.registry import read_image
 from petgan.io.scans.stir import write_stir
 from petgan.operators.reorganisation import fold, occupied_mm, reorganise
@@ -154,7 +154,7 @@ def test_a_reorganised_file_gives_back_position_and_units(reorganised):
     assert np.allclose(square[:, :128, 1:], square[:, 128:, :0:-1], atol=1e-4)
     assert reorganised.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     image = fbp(load_scan(reorganised)[0][0])
-    wanted = (-52, -25, 11 - 300 - 19 * 2.027)
+    wanted = (-52, -25, 11 - 300 + 19 * 2.027)
     assert centroid(image, wanted, 0.4) == pytest.approx(wanted, abs=0.4)
     assert middle_mean(image) == pytest.approx(0.2 * 1.0319, rel=0.02)
 

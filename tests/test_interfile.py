@@ -16,7 +16,8 @@ from petgan.core.scanners import SCANNERS, find_scanner
 from petgan.core.segments import siemens_segments
 from petgan.core.sinogram import Correction, Sinogram
 from petgan.io.interfile import find_header, parse_header
-from petgan.io.scans.sinogram_files import describe, sources_of
+from petgan.io.scans.interfile_scans import from_header
+from petgan.io.scans.registry import describe
 from petgan.io.scans.stir import write_stir
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -25,7 +26,7 @@ KEYS = SPAN_11.keys() | F18 | CORRECTED | {"number format": "float", "!number of
 
 
 def source(keys, **overrides):
-    return sources_of(parse_header(header_text(keys), PATH), Overrides(**overrides))[0]
+    return from_header(parse_header(header_text(keys), PATH)).describe(Overrides(**overrides))[0][0]
 
 
 @seeded
@@ -41,7 +42,7 @@ def test_spelling_order_and_line_ends_do_not_matter(random, end):
         lines += [f"{key}{separator}{value}{random.choice(['', '  ', ' ; a remark', ' # a remark'])}"]
         lines += random.choice([[], [""], [f"; {key} := 1"], ["%comment:=a := b"], [f"{key}:="]])
     random.shuffle(lines)
-    found, clean = sources_of(parse_header(end.join(lines), PATH))[0], source(KEYS)
+    found, clean = from_header(parse_header(end.join(lines), PATH)).describe(Overrides())[0][0], source(KEYS)
     assert (found.layout, found.info) == (clean.layout, clean.info)
 
 
@@ -85,7 +86,7 @@ def test_a_damaged_header_is_understood_or_refused(clean_headers, data):
         ({"matrix size [1]": 113}, "both"),
         ({"%compression": "on"}, "intfcompr"),
         ({"horizontal bed translation": "continuous"}, "continuously"),
-        ({"!originating system": 9999}, "--ring-radius"),
+        ({"!originating system": 9999}, "`ring_radius_mm`"),
         ({"%SMS-MI header name space": "normalization header"}, "norm3d_00.a"),
         ({"!PET data type": "image"}, "image, not a sinogram"),
         ({"!type of data": "Tomographic"}, "SPECT"),

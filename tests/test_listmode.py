@@ -13,7 +13,7 @@ from petgan.core.errors import PetganError
 from petgan.corrections.scan import LoadOptions, load_scan
 from petgan.io.scans import listmode
 from petgan.io.scans.frames import parse_frames
-from petgan.io.scans.sinogram_files import open_header, sources_of
+from petgan.io.scans.registry import identify
 
 TINY = Sampling(rings=4, span=1, reach=2, views=6, bins=8)
 BINS = sum(TINY.table) * 6 * 8
@@ -48,13 +48,12 @@ def test_any_window_matches_a_count_word_by_word(tmp_path_factory, seed, count, 
         if word < TIME and start_ms <= now < stop_ms:
             wanted[word >> 30, word % PROMPT % BINS] += 1
     delayeds, prompts = wanted.reshape(2, -1, 6, 8)
-    header = open_header(write_listmode(tmp_path_factory.getbasetemp() / "a.l", words, tof_bins))
-    (source,) = sources_of(header)
+    file = identify(write_listmode(tmp_path_factory.getbasetemp() / "a.l", words, tof_bins))
+    (source,) = file.cut(file.describe(LoadOptions())[0][0], f"{start_ms}-{stop_ms}ms", 1, 0, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(listmode, "_CHUNK_WORDS", 37)
-        counts = listmode.frame(listmode.open_stream(header), source, (start_ms / 1000, stop_ms / 1000)).read(
-            source.layout
-        )
+        counts = source.read(source.layout)
+        counts.delayeds()
     assert np.array_equal(np.concatenate([counts.prompts(segment) for segment in source.layout.segments]), prompts)
     assert np.array_equal(counts.delayeds().per_plane, delayeds.sum((1, 2)))
     assert np.array_equal(counts.delayeds().pattern, delayeds.sum(0))
@@ -80,7 +79,7 @@ def test_frame_schedules(spec, frames):
 
 @pytest.mark.parametrize("spec", ["", "soon", "5-5", "0x3s", "3x0s", "every 1ms", "999999999x1s", "10 days"])
 def test_senseless_schedules_are_refused(spec):
-    with pytest.raises(PetganError, match="--frames"):
+    with pytest.raises(PetganError, match="`frames`"):
         parse_frames(spec, 3600)
 
 

@@ -24,11 +24,11 @@ from siemens_scan import (
     write_sinogram,
 )
 
+from petgan.core.dead_bins import fill, fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.image import to_patient
-from petgan.core.sinogram import Correction
+from petgan.core.sinogram import QUANTITATIVE, Correction
 from petgan.corrections.scan import LoadOptions, load_scan
-from petgan.corrections.timing import QUANTITATIVE, fill, fill_gaps
 from petgan.recon.beds import stitch_beds
 
 EXACT = STACK.project([BODY, *SPOTS])
@@ -63,8 +63,8 @@ def test_spheres_under_a_real_mct_header(shared, tmp_path, position, signs):
     spots = [((70, -45, 40), 9, 4.0), ((-38, 75, -25), 8, 5.0)]
     Sampling(55, 11, 49, 168, 400, stack=True).project([((0, 0, 0), 110, 1.0), *spots]).tofile(tmp_path / "a.s")
     (tmp_path / "a.s.hdr").write_text(text, encoding="utf-8")
-    image = fbp(stack(tmp_path / "a.s"), 80, 3.0)
-    axis = np.array([0, -99, -(801.48 + 54 * 2.027)])  # the bed's height and position, as in Siemens' images
+    image = fbp(stack(tmp_path / "a.s", gantry_offset_mm=(0, 0, -754.15)), 80, 3.0)
+    axis = np.array([0, -99, -(1555.63 - 54 * 2.027)])  # the bed's height, and the position in e7's log
     for centre, _, _ in spots:
         wanted = (axis + centre) * signs
         assert centroid(image, wanted, 1.5) == pytest.approx(wanted, abs=0.4)
@@ -287,6 +287,7 @@ def bed(position_mm, height_mm=0):
 
 
 SIEMENS_IMAGE = {"%SMS-MI header name space": "image subheader"}
+IN_CT_COORDINATES = SIEMENS_IMAGE | {"%gantry offset (mm) [3]": -757}
 
 
 @pytest.mark.parametrize(
@@ -295,7 +296,8 @@ SIEMENS_IMAGE = {"%SMS-MI header name space": "image subheader"}
         ({}, lambda folder: write_ct(folder / "ct")),
         (bed(300, 90) | {"%patient orientation": "FFS"}, lambda folder: write_interfile_map(folder / "mu.hv", {})),
         (bed(0), lambda folder: write_interfile_map(folder / "mu.v.hdr", SIEMENS_IMAGE | bed(0))),
-        (bed(300, 90), lambda folder: write_interfile_map(folder / "mu.v.hdr", SIEMENS_IMAGE | bed(244.013, 90))),
+        (bed(300, 90), lambda folder: write_interfile_map(folder / "mu.v.hdr", SIEMENS_IMAGE | bed(166.987, 90))),
+        (bed(300, 90), lambda folder: write_interfile_map(folder / "mu.v.hdr", IN_CT_COORDINATES | bed(923.987, 90))),
     ],
 )
 def test_a_ct_series_and_interfile_maps_give_the_exact_factors(tmp_path, scan_keys, write):
@@ -345,7 +347,7 @@ def test_beds_are_stitched_by_position_and_sensitivity(tmp_path, position, sign)
         fbp(replace(each, info=replace(each.info, patient_position="HFS")), 48, 2.0).values[::-1] for each in beds
     ]
     volume, info = stitch_beds(volumes, beds)
-    wanted = (30 * sign, -20, sign * (middle_mm + step_mm / 2))
+    wanted = (30 * sign, -20, sign * (step_mm / 2 - middle_mm))
     assert centroid(to_patient(volume, 2.0, 2.027, info), wanted, 1) == pytest.approx(wanted, abs=0.3)
     assert (len(volume), Correction.SCATTER in info.corrections) == (61, True)
     profile = stitch_beds([np.full((39, 1, 1), level, "f4") for level in (0, 1)], beds)[0].ravel()

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from siemens_scan import BODY, CORRECTED, SPAN_11, SPOTS, STACK, Sampling, centroid, fbp, middle_mean, write_sinogram
 
+from petgan.core.dead_bins import fill_gaps
 from petgan.corrections.rebinning import tilted
 from petgan.corrections.scan import LoadOptions, Rebinning, load_scan
-from petgan.corrections.timing import fill_gaps
-from petgan.io.scans.sinogram_files import describe
+from petgan.io.scans.registry import describe
 
 STEEP = Sampling(rings=40, span=3, reach=37, views=48, bins=72, bin_mm=4.0)
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from petgan.cli.common import Overwrite, console, progress
-from petgan.cli.input_options import GEOMETRY_FLAGS, with_flags, with_input_options
+from petgan.cli.options import with_options
+from petgan.core.overrides import Overrides
 from petgan.io.scans.options import LoadOptions
 
 Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A header, its data file, list mode, .h5, .npy or .npz.")]
@@ -46,15 +47,15 @@ def _print_summary(done: Any) -> None:
         console.print(f"Note: {_shown(note)}")
 
 
-@with_flags(GEOMETRY_FLAGS)
+@with_options
 def info(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A header, its data file, or an imported file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     *,
-    options: LoadOptions,
+    options: Overrides,
 ) -> None:
     """Show what petgan understands of a file. The header is enough."""
-    from petgan.io.scans.info import describe_file
+    from petgan.io.scans.registry import describe_file
 
     facts = describe_file(file, options)
     if as_json:
@@ -63,7 +64,7 @@ def info(
         _print_facts(facts)
 
 
-@with_input_options
+@with_options
 def import_(
     path: Input,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="FILE.h5, or FILE.hs for STIR.")],
@@ -79,7 +80,7 @@ def import_(
     _print_summary(done)
 
 
-@with_input_options
+@with_options
 def reorganise(
     path: Input,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="FILE.h5; FILE.png shows the steps.")],

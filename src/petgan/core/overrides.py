@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from functools import partial
 
-from petgan.core.errors import PetganError
+from petgan.core.options import Options, option
 
-
-def require_positive(flag: str, value: float | None) -> None:
-    if value is not None and not 0 < value < math.inf:
-        raise PetganError(f"{flag}: {value} is not a positive number. Give one.")
+_shape = partial(option, None, panel="Geometry (wins over the header)")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Overrides:
+class Overrides(Options):
     """None leaves the matter to the file."""
 
-    scanner: str | None = None
-    bin_mm: float | None = None  # at the centre, depth of interaction included
-    plane_mm: float | None = None
-    ring_radius_mm: float | None = None  # depth of interaction included
-    first_view_deg: float | None = None  # the view offset plus the mashing term
-    arc_corrected: bool | None = None
-    by_view: bool | None = None  # for Siemens headers with swapped labels, and NumPy arrays
-    patient_position: str | None = None
-    already_corrected: tuple[str, ...] = ()  # names of `Correction`s that the header does not list
-
-    def __post_init__(self) -> None:
-        require_positive("--bin-size", self.bin_mm)
-        require_positive("--plane-spacing", self.plane_mm)
-        require_positive("--ring-radius", self.ring_radius_mm)
-        if not math.isfinite(self.first_view_deg or 0):
-            raise PetganError(f"--first-view: {self.first_view_deg} is not an angle. Give one in degrees.")
+    scanner: str | None = _shape("--scanner", "horizon, mct, mmr, vision, quadra, truepoint, ...", "NAME")
+    bin_mm: float | None = _shape("--bin-size", "Central bin size, depth of interaction included.", "MM", positive=True)
+    plane_mm: float | None = _shape("--plane-spacing", "Distance between direct planes.", "MM", positive=True)
+    ring_radius_mm: float | None = _shape("--ring-radius", "Depth of interaction included.", "MM", positive=True)
+    first_view_deg: float | None = _shape("--first-view", "Angle of view 0, mashing included.", "DEGREES")
+    arc_corrected: bool | None = _shape("--arc-corrected/--not-arc-corrected", "Whether bins are evenly spaced.")
+    by_view: bool | None = _shape("--by-view/--by-sinogram", "Storage order, where the file leaves it open.")
+    patient_position: str | None = _shape("--patient-position", "HFS, FFS, HFP, FFP, HFDL, ...", "TERM")
+    gantry_offset_mm: tuple[float, float, float] | None = _shape(
+        "--gantry-offset", "From PET to CT coordinates, in mm, as Siemens' image headers give it.", "X Y Z"
+    )
+    already_corrected: tuple[str, ...] = option(
+        (), "--already-corrected", "What the data include though the header is silent.", "NAMES", panel="Corrections"
+    )
 
 
 AS_STORED = Overrides()

@@ -42,6 +42,9 @@ class Scanner:
     ring_gap_period: int | None = None  # and one ring in so many
     view_offset_rad: float = 0.0
     verified: bool = True
+    pixel_mm: float | None = None  # of the vendor's images, where the depth of interaction does not explain it
+    has_ct: bool = True
+    manufacturer: str = "Siemens"
     tof_window_ps: float = 0.0  # the coincidence window, which the TOF bins fill
     tof_fwhm_ps: float = 0.0  # as the vendor's reconstruction has it
     tof_offset_ps: float = 0.0
@@ -53,6 +56,10 @@ class Scanner:
         return self.face_radius_mm + self.depth_mm
 
     @property
+    def bin_mm(self) -> float:
+        return self.pixel_mm or self.face_bin_mm * self.radius_mm / self.face_radius_mm
+
+    @property
     def caveats(self) -> tuple[str, ...]:
         """Notes for a scan that takes figures from the table."""
         note = f"The table's figures for the {self.name} are unverified; check the size of a phantom."
@@ -62,27 +69,22 @@ class Scanner:
         period = self.ring_gap_period
         return range(period - 1, rings, period) if period else range(0)
 
-    def arc_radius_mm(self, bin_mm: float) -> float:
-        """The radius at which bins of that size are one crystal apart, unless they have been summed radially."""
-        radius_mm = bin_mm * self.crystals / math.pi
-        return radius_mm if math.isclose(radius_mm, self.radius_mm, rel_tol=0.05) else self.radius_mm
-
     def geometry(self, arc_corrected: bool = True) -> SinogramGeometry:
         """The scanner's usual stack of direct sinograms."""
-        bin_mm = self.face_bin_mm * self.radius_mm / self.face_radius_mm
         first_view_rad = self.view_offset_rad + mashing_rad(self.crystals, self.views)
-        arc_mm = None if arc_corrected else self.arc_radius_mm(bin_mm)
+        arc_mm = None if arc_corrected else self.bin_mm * self.crystals / math.pi
         planes = 2 * self.rings - 1
-        return SinogramGeometry(planes, self.views, self.bins, self.ring_mm / 2, bin_mm, first_view_rad, arc_mm)
+        return SinogramGeometry(planes, self.views, self.bins, self.ring_mm / 2, self.bin_mm, first_view_rad, arc_mm)
 
 
+UNKNOWN = Scanner("", "", (), 0, 0, math.nan, math.nan, math.nan, 0, 0, 0, 0, math.nan)
 _MCT = Scanner("mct", "Biograph mCT", ("1104",), 55, 672, 427.6, 4.054, 2.005, 400, 168, 11, 49, 4.4, 6.7, 14, 14)
 _MMR = Scanner("mmr", "Biograph mMR", ("2008",), 64, 504, 328.0, 4.0625, 2.0445, 344, 252, 11, 60, 4.3, 6.7, 9)
-_VISION = Scanner("vision", "Biograph Vision", ("1208",), 80, 798, 410.0, 3.29114, 1.6, 520, 50, 19, 79, 3.6, 7.0, 21)
+_VISION = Scanner("vision", "Biograph Vision", ("1208",), 80, 798, 410.0, 3.29114, 1.6, 520, 50, 19, 79, 3.6, 10.0, 21)
 _MCT = replace(_MCT, tof_window_ps=4062.5, tof_fwhm_ps=580.0, tof_offset_ps=39.0625)
 _VISION = replace(_VISION, view_offset_rad=0.0324, tof_window_ps=4726.62, tof_fwhm_ps=214.0, tof_offset_ps=4.333)
-_VISION = replace(_VISION, energy_window_kev=(435.0, 585.0), energy_resolution=0.1)
-_MMR = replace(_MMR, energy_window_kev=(430.0, 610.0), energy_resolution=0.145)
+_VISION = replace(_VISION, energy_window_kev=(435.0, 585.0), energy_resolution=0.1, pixel_mm=1.65)
+_MMR = replace(_MMR, energy_window_kev=(430.0, 610.0), energy_resolution=0.145, has_ct=False)
 _LIKE_MCT = replace(_MCT, verified=False)
 _HORIZON = replace(_LIKE_MCT, crystals=560, face_radius_mm=360.0, face_bin_mm=2.02, bins=360, views=140)
 _TRUEPOINT = replace(_LIKE_MCT, bins=336, views=336)
@@ -136,7 +138,7 @@ def known_scanner(name: str) -> Scanner | None:
 def find_scanner(name: str) -> Scanner:
     if scanner := known_scanner(name):
         return scanner
-    raise PetganError(f"--scanner: '{name}' is unknown. Choose from {', '.join(s.key for s in SCANNERS)}.")
+    raise PetganError(f"`scanner`: '{name}' is unknown. Choose from {', '.join(s.key for s in SCANNERS)}.")
 
 
 def scanner_with_sampling(bins: int, views: int, rings: int | None) -> Scanner | None:

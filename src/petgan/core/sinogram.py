@@ -41,7 +41,6 @@ class ScanInfo:
 
     scanner: str | None = None
     resolution_fwhm_mm: float | None = None
-    energy_window_kev: tuple[float, float] | None = None
     patient_position: str = "HFS"  # a DICOM Patient Position term
     # Where the centre of the stack lies in patient coordinates, given the bed's position.
     centre_lps_mm: tuple[float, float, float] = (0.0, 0.0, 0.0)
@@ -55,10 +54,13 @@ class ScanInfo:
     injected_bq: float | None = None
     injection_time: datetime | None = None
     decay_factor: float | None = None  # the factor applied, which refers activity to `scan_start`
-    calibration: float | None = None  # the factor at hand, which applies once every other correction is in
     corrections: frozenset[Correction] = frozenset()  # all that `Sinogram.corrected` includes
     units: str = "proportional counts"  # or "Bq/mL"
     notes: tuple[str, ...] = ()  # steps taken and assumptions made, for the summary and the sidecar
+    manufacturer: str | None = None
+    lacks_gantry_offset: bool = False  # the centre is in the PET ring's coordinates, some 750 mm from the CT's
+    calibration: float | None = None  # the factor at hand, which applies once every other correction is in
+    energy_window_kev: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Sinogram:
         return replace(self, values=values, geometry=geometry, multiplier=multiplier, background=background)
 
 
-Data = TypeVar("Data", bound=Any)  # a `Sinogram` or `ProjectionData`
+Data = TypeVar("Data", bound=Any)  # a frozen record with an `info`
 
 
 def noted(data: Data, *notes: str) -> Data:

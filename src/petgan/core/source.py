@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from petgan.core.data import Additive, Events, direct_sum
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Coordinates
+from petgan.core.overrides import Overrides
+from petgan.core.progress import Progress
 from petgan.core.scanners import Scanner
 from petgan.core.segments import Layout, Reader
 from petgan.core.sinogram import ScanInfo, Statistics, Totals
+
+_ENDING = re.compile(r"(\.[sla])?\.(hdr(\.stir)?|mhdr|hs|h33|h5|hdf5|np[yz]|ptd|ima|dcm)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +46,7 @@ class Counts:
     blocks: int = 1  # how many TOF bins the file really held
     tof_bins: tuple[Reader, ...] = ()  # each of them, for a sinogram
     statistics: Statistics | None = None  # if the file declares them
+    notes: tuple[str, ...] = ()  # what had to be told from the values
     # The terms that come with the data, as in `ProjectionData`.
     factors: Mapping[str, Reader] = field(default_factory=dict)
     additive: Mapping[str, Additive] = field(default_factory=dict)
@@ -78,3 +85,46 @@ class Source:
         if self.obstacles:
             raise PetganError(f"{self.path}: {self.obstacles[0]}")
         return self
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    """The data sets of a scan."""
+
+    listed: list[Source]  # in the file's order
+    order: list[list[int]]  # for each frame, where its beds are in that list
+    gated: bool = False
+
+    @classmethod
+    def in_time(cls, frames: list[Source]) -> Sources:
+        return cls(frames, [[index] for index in range(len(frames))])
+
+    def __getitem__(self, frame: int) -> list[Source]:
+        return [self.listed[index] for index in self.order[frame]]
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+
+class NoScanError(PetganError):
+    """The file is understood, but no scan can be made of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class ScanFile:
+    """What a reader knows of a file once it has parsed the headers."""
+
+    kind: str
+    files: tuple[Path, ...]  # the header first, then the subheaders and data files that exist
+    describe: Callable[[Overrides], Sources]  # reads no data
+    facts: Callable[[], dict[str, Any]] = dict  # for `info`, beyond what the sources say
+    # Cuts list mode by a schedule of frames, and keeps a fraction of its events, chosen by a seed.
+    cut: Callable[[Source, str | None, float, int, Progress | None], list[Source]] | None = None
+
+    @property
+    def name(self) -> str:
+        return _ENDING.sub("", self.files[0].name) or self.files[0].name
+
+    @property
+    def list_mode(self) -> bool:
+        return self.cut is not None

@@ -15,14 +15,14 @@ from petgan.core.geometry import Array
 from petgan.core.progress import Progress
 from petgan.core.segments import Layout, Reader
 from petgan.core.sinogram import Correction, Sinogram, Statistics, Totals, noted
-from petgan.core.source import Counts, Source
+from petgan.core.source import Counts, ScanFile, Source, Sources
 from petgan.corrections import mu_map, rebinning, terms, timing
 from petgan.corrections.survey import Survey, survey
-from petgan.io.scans.correction_files import Term
+from petgan.io.scans.correction_files import DebugFolder, Term, input_files
 from petgan.io.scans.options import LoadOptions, Rebinning
-from petgan.io.scans.registry import Identity, Sources, identify, open_sources
+from petgan.io.scans.registry import identify
 
-__all__ = ["Identity", "LoadOptions", "Rebinning", "Scan", "identify", "load_scan", "open_scan"]
+__all__ = ["LoadOptions", "Rebinning", "Scan", "identify", "input_files", "load_scan", "open_scan"]
 
 
 def _read(source: Source, layout: Layout) -> Counts:
@@ -50,22 +50,23 @@ def _factors(
 class Scan:
     """The frames, or gates, of a scan. `data` gives one bed as measured; indexing gives all beds as 2D stacks."""
 
-    def __init__(self, sources: Sources, options: LoadOptions) -> None:
-        self.path, self.name, self.files = sources.identity.files[0], sources.identity.name, sources.identity.files
-        self.gated, self.listmode, self.beds = sources.gated, sources.identity.list_mode, len(sources.frames[0])
-        durations = [frame[0].info.duration_s or 0 for frame in sources.frames]
+    def __init__(self, file: ScanFile, sources: Sources, options: LoadOptions) -> None:
+        self.path, self.name, self.files = file.files[0], file.name, file.files
+        self.gated, self.listmode, self.beds = sources.gated, file.list_mode, len(sources[0])
+        durations = [sources[frame][0].info.duration_s or 0 for frame in range(len(sources))]
         self.reference = int(np.argsort(durations, kind="stable")[len(durations) // 2])
         self.totals: dict[tuple[int, int], Totals] = {}
-        self._sources, self._options = sources, options
+        self._sources, self._options, self._named = sources, options, terms.named_terms(sources[0][0], options)
         # Each of these remembers its last result, which is large, and which the next frame may use again.
         self._read, self._factors, self._efficiency = (lru_cache(1)(f) for f in (_read, _factors, rebinning.Efficiency))
         self._place = lru_cache(1)(mu_map.place)
         self._last: dict[int, tuple[Sinogram, ...]] = {}
         source, files, counts = self._open(self.reference, 0)
         self._survey = survey(source, counts, options, "norm" in files)
+        self.count_size = self._survey.count_size
 
     def __len__(self) -> int:
-        return len(self._sources.frames)
+        return len(self._sources)
 
     def __iter__(self) -> Iterator[tuple[Sinogram, ...]]:
         return (self[frame] for frame in range(len(self)))
@@ -81,7 +82,7 @@ class Scan:
     @property
     def mu_map(self) -> tuple[Array, float] | None:
         """The first bed's map in 1/mm, as centred (planes, y, x) on scanner axes, and its pixel size in mm."""
-        placed = self._place(self._sources.frames[0][0], self._options) if self._options.mu_map else None
+        placed = self._place(self._sources[0][0], self._options) if self._options.mu_map else None
         return (placed.per_mm, placed.pixel_mm) if placed else None
 
     def rebinned(self, data: ProjectionData) -> Sinogram:
@@ -94,16 +95,20 @@ class Scan:
         return noted(stack, *self._survey.rebinning_notes)
 
     def _open(self, frame: int, bed: int) -> tuple[Source, dict[str, Term], Counts]:
-        source = self._sources.frames[frame][bed]
-        files = terms.find_terms(source, self._options, self._sources.place(frame, bed))
+        source = self._sources[frame][bed]
+        files = terms.find_terms(self._named, self._options, self._sources, frame, bed)
         return source, files, self._read(source, terms.working_layout(source, files))
 
     def data(self, frame: int = 0, bed: int = 0) -> ProjectionData:
         """One frame of one bed, with its segments and TOF bins."""
-        options, found, typical = self._options, self._survey, self._sources.frames[self.reference][bed]
+        options, found, typical = self._options, self._survey, self._sources[self.reference][bed]
         source, files, counts = self._open(frame, bed)
-        layout, notes, done = counts.layout, found.notes, source.info.corrections | terms.corrected_by(files)
-        placed = self._place(self._sources.frames[0][bed], options) if options.mu_map else None
+        layout, notes, done = (
+            counts.layout,
+            counts.notes + found.notes,
+            source.info.corrections | terms.corrected_by(files),
+        )
+        placed = self._place(self._sources[0][bed], options) if options.mu_map else None
         factors = self._factors(typical, layout, found, files.get("norm"), files.get("acf"), placed)
         additive = terms.from_files(files, layout, factors.get(Correction.NORMALISATION), source.kept)
         if counts.delayeds and Correction.RANDOMS not in done:
@@ -146,12 +151,22 @@ class Scan:
 
 def open_scan(path: str | Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
     """Open a sinogram, a set, list mode or an imported file, and survey its reference frame under `progress`."""
-    options = options or LoadOptions()
-    listening = [progress] if progress else []
-    sources = open_sources(Path(path), options, lambda fraction: listening[0](fraction) if listening else None)
+    file, options, listening = identify(path), options or LoadOptions(), [progress] if progress else []
+    if not file.cut and (options.frames is not None or options.keep < 1):
+        raise PetganError(f"{path}: `frames` and `keep` need list mode, and this is a sinogram. Leave them out.")
+    sources = file.describe(options)
+    if options.mu_map and sources[0][0].info.lacks_gantry_offset and not sources[0][0].imported:
+        sources = file.describe(replace(options, gantry_offset_mm=mu_map.stated_gantry_offset_mm(options.mu_map)))
     for source in sources.listed:
         terms.check_once(source, options)
-    scan = Scan(sources, options)
+    if options.e7_folder and not file.cut:
+        listed = [DebugFolder(options.e7_folder, index).emission(one) for index, one in enumerate(sources.listed)]
+        sources = replace(sources, listed=listed)
+    first, *_ = (source.usable() for source in sources.listed)
+    if file.cut:
+        report = lambda fraction: listening[0](fraction) if listening else None  # noqa: E731
+        sources = Sources.in_time(file.cut(first, options.frames, options.keep, options.keep_seed, report))
+    scan = Scan(file, sources, options)
     if listening:
         listening.pop()(1.0)
     return scan

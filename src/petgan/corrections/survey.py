@@ -26,6 +26,7 @@ _MOST_COUNTS = 1e6  # in a bin; single precision cannot show larger multiples
 @dataclass(frozen=True, eq=False)
 class Survey:
     statistics: Statistics
+    count_size: float | None  # what one count adds to a bin, if the data are whole counts on some scale
     gaps: Array | None  # (views, bins)
     pairs: Reader | None  # in the source's own segments
     notes: tuple[str, ...]
@@ -77,7 +78,7 @@ def _ring_pairs(source: Source, counts: Counts, whole_numbers: bool, forced: boo
     layout = source.layout
     if layout.geometry.planes not in (layout.rings, 2 * layout.rings - 1):
         if forced:
-            raise PetganError(f"{source.path}: its planes do not fit {layout.rings} rings. Leave out --ring-pairs.")
+            raise PetganError(f"{source.path}: its planes do not fit {layout.rings} rings. Leave out `ring_pairs`.")
         return None, "The planes do not fit the rings, so ring pairs per plane are not corrected."
     ways = [way for way in _pair_readers(source, whole_numbers) if way[0] or not (forced or source.listmode)]
     if len(ways) == 1:
@@ -128,4 +129,6 @@ def survey(source: Source, counts: Counts, options: LoadOptions, has_norm: bool)
     if layout.is_3d:
         fore, note = _choose_fore(source, direct, count_size, options.rebinning)
         summing.append(note)
-    return Survey(counts.statistics or raw, gaps, pairs, tuple(notes), fore, tuple(summing))
+    return Survey(
+        counts.statistics or raw, count_size if positive else None, gaps, pairs, tuple(notes), fore, tuple(summing)
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, SinogramGeometry
 from petgan.core.segments import Layout, Reader, Segment, ones
 from petgan.core.sinogram import Correction
-from petgan.core.source import Counts, PlaneSums, Source
+from petgan.core.source import Counts, PlaneSums, Source, Sources
 from petgan.corrections.efficiency import smooth_randoms
 from petgan.corrections.rebinning import tilted
 from petgan.corrections.survey import Survey
@@ -41,54 +41,45 @@ _ADDITIVE = {
 }
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a source stands in its scan, for corrections that come as a set."""
-
-    index: int = 0
-    sources: int = 1
-    bed: int = 0
-    beds: int = 1
-
-
 def check_once(source: Source, options: LoadOptions) -> None:
     """Refuse an option whose correction the data already hold, or that comes too late."""
     done = source.info.corrections
     for name, corrects in _CORRECTS.items():
         if not (path := getattr(options, name, None)):
             continue
-        flag = "--" + name.replace("_", "-")
         if twice := sorted(corrects & done):
-            other = ", or give --randoms or --scatter alone" if name == "background" else ""
-            raise PetganError(f"{source.path}: already corrected for {twice[0]}. Leave out {flag}{other}.")
+            other = ", or give `randoms` or `scatter` alone" if name == "background" else ""
+            raise PetganError(f"{source.path}: already corrected for {twice[0]}. Leave out `{name}`{other}.")
         if name in IN_COUNTS and (scaled := sorted(done - _CORRECTS["background"])):
             raise PetganError(
                 f"{path}: is in counts, but the scan is already corrected for {scaled[0]}. Give raw data."
             )
     if options.e7_folder and done:
-        raise PetganError(f"{source.path}: already corrected for {min(done)}. Give --e7-folder the raw sinogram.")
+        raise PetganError(f"{source.path}: already corrected for {min(done)}. Give `e7_folder` the raw sinogram.")
     if options.ring_pairs and Correction.NORMALISATION in done:
-        raise PetganError(f"{source.path}: already normalised, which covers the ring pairs. Leave out --ring-pairs.")
+        raise PetganError(f"{source.path}: already normalised, which covers the ring pairs. Leave out `ring_pairs`.")
     if source.imported and source.has_terms and (options.norm or options.e7_folder or options.ring_pairs):
         raise PetganError(f"{source.path}: its efficiencies were settled on import. Give that option to petgan import.")
     if options.calibration and Correction.CALIBRATION in done:
-        raise PetganError(f"{source.path}: already calibrated. Leave out --calibration.")
+        raise PetganError(f"{source.path}: already calibrated. Leave out `calibration`.")
 
 
-def _pick(name: str, terms: list[Term], place: Place) -> Term:
-    if len(terms) == place.sources:
-        return terms[place.index]
-    if name not in IN_COUNTS and len(terms) == place.beds:
-        return terms[place.bed]
+def _pick(name: str, terms: list[Term], sources: Sources, frame: int, bed: int) -> Term:
+    """Corrections that come as a set are in the order of the scan's file."""
+    beds = sources.order[frame]
+    if len(terms) == len(sources.listed):
+        return terms[beds[bed]]
+    if name not in IN_COUNTS and len(terms) == len(beds):
+        return terms[sorted(beds).index(beds[bed])]
     if name == "norm" and len(terms) == 1:
         return terms[0]
     each = "frame and bed" if name in IN_COUNTS else "bed"
-    raise PetganError(f"{terms[0].path}: --{name} needs a data set for each {each} of the scan. List them in a .mhdr.")
+    raise PetganError(f"{terms[0].path}: `{name}` needs a data set for each {each} of the scan. List them in a .mhdr.")
 
 
-def _debug_terms(source: Source, options: LoadOptions, place: Place, given: set[Correction]) -> dict[str, Term]:
+def _debug_terms(source: Source, options: LoadOptions, index: int, given: set[Correction]) -> dict[str, Term]:
     assert options.e7_folder
-    folder = DebugFolder(options.e7_folder, 0 if source.listmode else place.index)
+    folder = DebugFolder(options.e7_folder, 0 if source.listmode else index)
     paths: dict[str, Path | None] = {name: folder.file(pattern) for name, pattern in _DEBUG_FILES.items()}
     paths["normalised_scatter"] = folder.scatter
     if not any(paths.values()):
@@ -98,18 +89,25 @@ def _debug_terms(source: Source, options: LoadOptions, place: Place, given: set[
     return {name: bare_term(path, source) for name, path in paths.items() if path and not _CORRECTS[name] & given}
 
 
-def find_terms(source: Source, options: LoadOptions, place: Place) -> dict[str, Term]:
+def named_terms(source: Source, options: LoadOptions) -> dict[str, list[Term]]:
+    paths = {name: getattr(options, name) for name in ("norm", "acf", *IN_COUNTS)}
+    return {name: read_terms(path, source, options) for name, path in paths.items() if path}
+
+
+def find_terms(
+    named: dict[str, list[Term]], options: LoadOptions, sources: Sources, frame: int, bed: int
+) -> dict[str, Term]:
     """By the names of `_CORRECTS`. A file that is named outright wins over the debug folder's."""
-    named = {name: path for name in ("norm", "acf", *IN_COUNTS) if (path := getattr(options, name))}
-    terms = {name: _pick(name, read_terms(path, source, options), place) for name, path in named.items()}
+    terms = {name: _pick(name, sets, sources, frame, bed) for name, sets in named.items()}
     if "scatter" in terms and Correction.ATTENUATION in terms["scatter"].corrections:
         raise PetganError(f"{options.scatter}: this scatter is corrected for attenuation. Give it in counts.")
     if "scatter" in terms and Correction.NORMALISATION in terms["scatter"].corrections:
         terms["normalised_scatter"] = terms.pop("scatter")
     if options.e7_folder:
-        terms |= _debug_terms(source, options, place, corrected_by([*terms, *["mu_map"] * bool(options.mu_map)]))
+        given = corrected_by([*terms, *["mu_map"] * bool(options.mu_map)])
+        terms |= _debug_terms(sources[frame][bed], options, sources.order[frame][bed], given)
     if (scatter := terms.get("normalised_scatter")) and "norm" not in terms:
-        raise PetganError(f"{scatter.path}: this scatter is normalised, so the norm is needed too. Give --norm.")
+        raise PetganError(f"{scatter.path}: this scatter is normalised, so the norm is needed too. Give `norm`.")
     return terms
 
 
@@ -183,7 +181,7 @@ def acf_logarithms(term: Term, layout: Layout) -> Reader:
     def logarithm(segment: Segment) -> Array:
         factors = term.read(segment) / np.float32(term.counts.blocks)
         if np.mean((factors > 0) & (factors < 0.95)) > 0.02 and np.mean(factors > 1.05) < 0.02:
-            raise PetganError(f"{term.path}: its values are below 1, so they attenuate. Give --acf their reciprocals.")
+            raise PetganError(f"{term.path}: its values are below 1, so they attenuate. Give `acf` their reciprocals.")
         if factors.max() > 1e9 or factors.max() <= 0:
             raise PetganError(f"{term.path}: its values are no attenuation correction factors. Check the option.")
         return _on_bins(np.log(np.where(factors > 0, factors, np.float32(1))), own.geometry, layout.geometry)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from petgan import __version__
+from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
-from petgan.core.sinogram import Sinogram
-from petgan.corrections.scan import LoadOptions, Scan, identify, load_scan
-from petgan.corrections.timing import fill_gaps, missing, noted
+from petgan.core.sinogram import Sinogram, Totals, missing, noted
+from petgan.corrections.scan import LoadOptions, Scan, input_files, load_scan
 from petgan.io.atomic import output_file
 from petgan.io.scans import hdf5
 from petgan.io.scans.stir import write_stir
@@ -37,23 +37,25 @@ class Converted:
     notes: tuple[str, ...]
 
 
-def _inputs(path: Path, options: LoadOptions) -> list[Path]:
-    """All that is read, so that no output replaces it."""
-    corrections = [value for value in asdict(options).values() if isinstance(value, Path)]
-    pairs = [file.with_suffix(suffix) for file in corrections if file.suffix for suffix in (".s", ".hs")]
-    return [*identify(path).files, *corrections, *pairs]
-
-
 def _provenance(scan: Scan, options: LoadOptions, command: str) -> dict[str, Any]:
-    """Names without their folders, which often carry a patient's name."""
-    given = {name: value for name, value in asdict(options).items() if value != getattr(LoadOptions, name)}
-    return {
+    earlier = hdf5.provenance(scan.path) if hdf5.claims(scan.path) else {}
+    record = {
         "software": f"petgan {__version__}",
         "command": command,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "sources": [{"name": file.name, "bytes": file.stat().st_size} for file in scan.files],
-        "options": {name: value.name if isinstance(value, Path) else value for name, value in given.items()},
-    } | ({"earlier": hdf5.provenance(scan.path)} if hdf5.is_hdf5(scan.path) else {})
+        "sources": [{"bytes": file.stat().st_size} for file in scan.files],
+        "options": options.given(),
+    }
+    return _nameless(record | ({"earlier": earlier} if earlier else {}))
+
+
+def _nameless(record: dict[str, Any]) -> dict[str, Any]:
+    """Without the name of any file or folder, since those often carry a patient's."""
+    paths = {name for name, declared in LoadOptions.declared().items() if declared.kind is Path}
+    options = {name: name in paths or value for name, value in record.get("options", {}).items()}
+    sources = [{"bytes": source.get("bytes")} for source in record.get("sources", ())]
+    earlier = {"earlier": _nameless(record["earlier"])} if "earlier" in record else {}
+    return record | {"options": options, "sources": sources} | earlier
 
 
 class _Pass:
@@ -64,16 +66,18 @@ class _Pass:
         self.scan = load_scan(path, options, lambda fraction: self._progress(fraction / 2))
         self.typical = self.scan[self.scan.reference]
         self._notes: dict[str, None] = {}
+        self._totals: list[Totals] = []
 
     def __iter__(self) -> Iterator[tuple[int, int, Sinogram]]:
         for frame, beds in enumerate(self.scan):
             for bed, stack in enumerate(beds):
                 self._notes |= dict.fromkeys(stack.info.notes)
+                self._totals += filter(None, [stack.totals])
                 yield frame, bed, stack
             self._progress(0.5 + (frame + 1) / len(self.scan) / 2)
 
     def summary(self, files: tuple[Path, ...], shape: tuple[int, ...]) -> Converted:
-        totals, info = self.scan.totals.values(), self.typical[0].info
+        totals, info = self._totals, self.typical[0].info
         delayeds = [total.delayeds for total in totals if total.delayeds is not None]
         counts = sum(total.prompts for total in totals), sum(delayeds) if delayeds else None
         corrections = tuple(sorted(map(str, info.corrections))), tuple(missing(info))
@@ -96,7 +100,7 @@ def import_scan(
     path, output, options = Path(path), Path(output), options or LoadOptions()
     if output.suffix.lower() not in (*_HDF5, ".hs"):
         raise PetganError(f"{output}: the name tells the format. End it in .h5, or in .hs for STIR.")
-    with output_file(output, overwrite, inputs=_inputs(path, options)) as staged:
+    with output_file(output, overwrite, inputs=input_files(path, options)) as staged:
         stacks = _Pass(path, options, progress)
         if output.suffix.lower() == ".hs":
             if len(stacks.typical) > 1:
@@ -123,7 +127,7 @@ def reorganise_scan(
     path, output, options = Path(path), Path(output), options or LoadOptions()
     if output.suffix.lower() not in _HDF5:
         raise PetganError(f"{output}: reorganised sinograms are stored as HDF5. End the name in .h5.")
-    with output_file(output, overwrite, inputs=_inputs(path, options)) as staged:
+    with output_file(output, overwrite, inputs=input_files(path, options)) as staged:
         stacks = _Pass(path, options, progress)
         with hdf5.writer(staged, stacks.scan.gated, _provenance(stacks.scan, options, "reorganise")) as file:
             for frame, bed, stack in stacks:

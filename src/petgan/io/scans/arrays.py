@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -12,19 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from petgan.core.errors import PetganError
-from petgan.core.geometry import SinogramGeometry
 from petgan.core.overrides import Overrides
-from petgan.core.scanners import Scanner, find_scanner, mashing_rad
+from petgan.core.scanners import Scanner, find_scanner
 from petgan.core.segments import Layout, Segment, siemens_segments
 from petgan.core.sinogram import Correction, ScanInfo
-from petgan.core.source import Counts, PlaneSums, Source
+from petgan.core.source import Counts, PlaneSums, ScanFile, Source, Sources
 from petgan.io.scans import keys as scan_keys
 from petgan.io.scans.blocks import MAX_STACK_BINS, Blocks, check_sizes
 
 _VALUES, _DELAYEDS, _LIVE = ("sinogram", "prompts"), ("delayeds", "randoms"), ("valid_bins",)
 
 
-def is_array(path: Path) -> bool:
+def claims(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz")
 
 
@@ -80,10 +78,10 @@ def _segments(path: Path, planes: int, scanner: Scanner | None) -> tuple[tuple[S
             segments = siemens_segments(scanner.rings, span, reach)
             if sum(segment.planes for segment in segments) == planes:
                 return segments, span
-    raise PetganError(f"{path}: {planes} planes fit no sinogram of the {scanner.name}. Check --scanner and --by-view.")
+    raise PetganError(f"{path}: {planes} planes fit no sinogram of the {scanner.name}. Check `scanner` and `by_view`.")
 
 
-def describe_array(path: Path, overrides: Overrides) -> Source:
+def _describe(path: Path, overrides: Overrides) -> Source:
     """Direct planes of even efficiency, or a named scanner's 3D sinogram. Without a scanner, bins are evenly spaced."""
     arrays, by_view = _load(path), bool(overrides.by_view)
     values, delayeds = _values(path, arrays, by_view), _stack(path, arrays, _DELAYEDS, by_view)
@@ -94,28 +92,19 @@ def describe_array(path: Path, overrides: Overrides) -> Source:
     planes = 2 * scanner.rings - 1 if scanner and len(segments) > 1 else planes
     check_sizes(path, planes, views, bins)
     if len(segments) > 1 and live is not None:
-        raise PetganError(f"{path}: 'valid_bins' serves direct planes only. Leave it out, and give --norm.")
+        raise PetganError(f"{path}: 'valid_bins' serves direct planes only. Leave it out, and give `norm`.")
     if (delayeds is not None and delayeds.shape != values.shape) or (
         live is not None and live.shape not in (values.shape, (1, views, bins))
     ):
         raise PetganError(f"{path}: its arrays differ in shape. Save each as (planes, views, bins).")
-    usual = scanner.geometry() if scanner else SinogramGeometry(planes, views, bins, math.nan, math.nan)
-    bin_mm = overrides.bin_mm or usual.bin_mm
-    radius_mm = overrides.ring_radius_mm or (scanner.arc_radius_mm(bin_mm) if scanner else math.nan)
-    first_view_rad = scanner.view_offset_rad + mashing_rad(scanner.crystals, views) if scanner else 0.0
-    if overrides.first_view_deg is not None:
-        first_view_rad = math.radians(overrides.first_view_deg)
-    obstacles = []
+    rings = scanner.rings if scanner and planes == 2 * scanner.rings - 1 else planes
+    layout, obstacles = scan_keys.settle((planes, views, bins), segments, rings, scan_keys.Stated(), scanner, overrides)
     if overrides.arc_corrected is None and (scanner or overrides.ring_radius_mm):
-        obstacles.append("an array does not say how its bins are spaced. Give --arc-corrected or --not-arc-corrected.")
-    arc_mm = radius_mm if overrides.arc_corrected is False else None
-    geometry = SinogramGeometry(
-        planes, views, bins, overrides.plane_mm or usual.plane_mm, bin_mm, first_view_rad, arc_mm
-    )
-    rings = scanner.rings if scanner and planes == usual.planes else planes
-    layout = Layout(geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm)
+        unsaid = "an array does not say how its bins are spaced. Give `arc_corrected=True` or `arc_corrected=False`."
+        obstacles.insert(0, unsaid)
     info = ScanInfo(
         scanner=scanner.name if scanner else None,
+        manufacturer=scanner.manufacturer if scanner else None,
         resolution_fwhm_mm=scanner.resolution_fwhm_mm if scanner else None,
         patient_position=scan_keys.stated_position(overrides) or "HFS",
         corrections=scan_keys.stated_corrections(overrides),
@@ -129,9 +118,12 @@ def describe_array(path: Path, overrides: Overrides) -> Source:
             counts if live is None else replace(counts, factors={"valid bins": lambda segment: np.float32(live != 0)})
         )
 
-    obstacles += scan_keys.unknown_lengths(geometry, radius_mm, False)
     raw_3d = layout.is_3d and Correction.NORMALISATION not in info.corrections
     sums = PlaneSums.RING_PAIRS if raw_3d else PlaneSums.EVEN
     return Source(
         path, layout, info, read, scanner, 1, sums, span, obstacles=tuple(obstacles), has_terms=live is not None
     )
+
+
+def open_file(path: Path) -> ScanFile:
+    return ScanFile("NumPy array", (path,), lambda overrides: Sources.in_time([_describe(path, overrides)]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,11 @@ from petgan.core.segments import Layout, Segment
 from petgan.core.sinogram import Correction
 from petgan.core.source import Counts, Source
 from petgan.io.interfile import Payload, existing, header_beside, read_header
-from petgan.io.scans.arrays import array_blocks, is_array
+from petgan.io.scans import arrays, hdf5
 from petgan.io.scans.blocks import Blocks, block_bytes
+from petgan.io.scans.options import LoadOptions
+from petgan.io.scans.registry import identify
 from petgan.io.scans.siemens import COMPRESSED, debug_counts
-from petgan.io.scans.sinogram_files import open_header, sources_of
 
 _SCATTER = "scatter_estim2d_"
 
@@ -71,17 +73,18 @@ def bare_term(path: Path, scan: Source) -> Term:
 
 def read_terms(path: Path, scan: Source, overrides: Overrides) -> list[Term]:
     """One term, or one for each data set of a main header."""
-    if is_array(path):
-        blocks = array_blocks(path, _layouts(scan))
+    if arrays.claims(path):
+        blocks = arrays.array_blocks(path, _layouts(scan))
         return [Term(path, blocks.counts(blocks.layout))]
     if path.is_file() and path.suffix.lower() in (".a", ".s", ".h33"):
         beside = header_beside(path)
         if beside is None or beside.suffix.lower() == ".h33":
             return [bare_term(path, scan)]
-    named = replace(overrides, scanner=overrides.scanner or (scan.scanner.key if scan.scanner else None))
-    sources = [source.usable() for source in sources_of(open_header(path), named)]
-    if sources[0].listmode:
-        raise PetganError(f"{path}: this is list mode, where a correction sinogram belongs. Check the option.")
+    file = identify(path)
+    named = {"scanner": scan.scanner.key} if scan.scanner and not overrides.scanner and not hdf5.claims(path) else {}
+    sources = [source.usable() for source in file.describe(overrides.updated(named)).listed]
+    if file.list_mode or sources[0].has_terms:
+        raise PetganError(f"{path}: this is a scan ({file.kind}), where a correction belongs. Check the option.")
     return [Term(one.path, one.read(one.layout), index, one.info.corrections) for index, one in enumerate(sources)]
 
 
@@ -110,5 +113,22 @@ class DebugFolder:
         if not (path := self.file("emis_{:02d}.s")):
             return scan
         payload, layout, dtype = _bare(path, scan, {1, 2, scan.tof_bins, scan.tof_bins + 1})
-        obstacles = tuple(obstacle for obstacle in scan.obstacles if obstacle is not COMPRESSED)
+        obstacles = tuple(obstacle for obstacle in scan.obstacles if obstacle != COMPRESSED)
         return replace(scan, layout=layout, read=partial(debug_counts, payload, layout, dtype), obstacles=obstacles)
+
+
+def _files_of(path: Path) -> list[Path]:
+    """Of a correction or a map. Whatever is wrong with it shows when it is read."""
+    if path.is_dir():
+        return sorted(file for file in path.rglob("*") if file.is_file())
+    stem = path.name.removesuffix(".gz").rpartition(".")[0]
+    files = [path, *(path.with_name(stem + ending) for ending in (".json", ".img", ".hdr"))]
+    with suppress(PetganError):
+        files += identify(path).files
+    return [file for file in files if file.is_file()]
+
+
+def input_files(path: str | Path, options: LoadOptions) -> tuple[Path, ...]:
+    """Every file that loading the scan may read, the scan's own first. Only headers are opened."""
+    given = (value for value in options.given().values() if isinstance(value, Path))
+    return tuple(dict.fromkeys([*identify(path).files, *(file for named in given for file in _files_of(named))]))

@@ -1,4 +1,4 @@
-"""The `--frames` schedule: windows such as `47-59min`, runs such as `6x10s`, and `every 30s`."""
+"""The `frames` schedule: windows such as `47-59min`, runs such as `6x10s`, and `every 30s`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _RUN = re.compile(rf"(?:(\d{{1,9}}) *[x*\u00d7]|(every))? *{_TIME}")
 
 
 def _refusal(spec: str, cause: str) -> PetganError:
-    return PetganError(f"--frames: '{spec}' {cause}. Write windows like 47-59min, or runs like 6x10s,4x5min.")
+    return PetganError(f"`frames`: '{spec}' {cause}. Write windows like 47-59min, or runs like 6x10s,4x5min.")
 
 
 def _seconds(number: str, unit: str | None) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, fields, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from petgan.core.image import PATIENT_POSITIONS
 from petgan.core.overrides import Overrides
 from petgan.core.segments import Layout
 from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
-from petgan.core.source import Counts, Source
+from petgan.core.source import Counts, ScanFile, Source, Sources
 from petgan.io.scans import keys as scan_keys
 from petgan.io.scans.blocks import Blocks, check_sizes, check_values
 from petgan.operators.reorganisation import Reorganised, fold, folded_geometry
@@ -34,7 +34,7 @@ Record = TypeVar("Record")
 _MOMENTS = ("scan_start", "injection_time")
 
 
-def is_hdf5(path: Path) -> bool:
+def claims(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -228,22 +228,26 @@ def _source(path: Path, key: str, group: Any, overrides: Overrides) -> Source:
     return Source(path, layout, info, read, imported=True, has_terms=has_terms)
 
 
-def describe_hdf5(path: Path, overrides: Overrides) -> tuple[list[list[Source]], bool]:
-    """The beds of each frame, and whether the frames are gates."""
-    settled = ("scanner", "bin_mm", "plane_mm", "ring_radius_mm", "first_view_deg", "arc_corrected", "by_view")
-    if any(getattr(overrides, name) is not None for name in settled):
+def _describe(path: Path, overrides: Overrides) -> Sources:
+    if Overrides.declared().keys() & overrides.given().keys() - {"patient_position", "already_corrected"}:
         raise PetganError(f"{path}: its geometry was settled on import. Give geometry options to petgan import.")
-    frames: dict[int, list[Source]] = {}
+    listed: list[Source] = []
+    frames: dict[int, list[int]] = {}
     with _opened(path) as file:
         stacks = _member(file, "stacks")
         for key in sorted(stacks):
             group = _member(stacks, key)
-            frames.setdefault(int(group.attrs["frame"]), []).append(_source(path, key, group, overrides))
+            frames.setdefault(int(group.attrs["frame"]), []).append(len(listed))
+            listed.append(_source(path, key, group, overrides))
         if len({len(beds) for beds in frames.values()}) != 1:
             raise ValueError("stacks are missing")
-        return [frames[index] for index in sorted(frames)], bool(file.attrs["gated"])
+        return Sources(listed, [frames[index] for index in sorted(frames)], bool(file.attrs["gated"]))
 
 
 def provenance(path: Path) -> dict[str, Any]:
     with _opened(path) as file:
         return dict(json.loads(file.attrs["provenance"]))
+
+
+def open_file(path: Path) -> ScanFile:
+    return ScanFile("petgan sinogram", (path,), partial(_describe, path), lambda: {"provenance": provenance(path)})

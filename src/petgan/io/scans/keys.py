@@ -1,18 +1,19 @@
-"""The keys that Siemens and STIR headers share: timing, tracer, position and applied corrections."""
+"""What readers share: option over header over table, and the keys for timing, tracer, position and corrections."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 
 from petgan.core.errors import PetganError
 from petgan.core.geometry import SinogramGeometry
 from petgan.core.image import PATIENT_POSITIONS, scanner_to_lps
 from petgan.core.overrides import Overrides
-from petgan.core.scanners import Scanner, find_scanner, known_scanner
+from petgan.core.scanners import UNKNOWN, Scanner, find_scanner, known_scanner, mashing, mashing_rad
+from petgan.core.segments import Layout, Segment
 from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io.interfile import Header, plain
 
@@ -30,6 +31,8 @@ _SPELLINGS = {
 }
 _ARC = ("arccorrection", "arccorrected", "radialarccorrection")
 _WHOLE_RING = ("Inner ring diameter (cm)", "Number of detectors per ring", "Distance between rings (cm)")
+_CLOCK_SLACK = timedelta(seconds=5)
+_GANTRY_COMMENT = re.compile(r"gantry offset.*\bz *= *-?(\d{3,4}(\.\d*)?) *mm")
 _ZONE = re.compile(r"([+-])(\d\d):?(\d\d)\)?$")
 
 
@@ -54,14 +57,14 @@ def stated_corrections(overrides: Overrides) -> frozenset[Correction]:
     for name in names:
         if not corrections_in([name]) or "calibrat" in name:
             choices = ", ".join(kind for kind in Correction if kind != Correction.CALIBRATION)
-            raise PetganError(f"--already-corrected: '{name}' is unknown. Choose from {choices}.")
+            raise PetganError(f"`already_corrected`: '{name}' is unknown. Choose from {choices}.")
     return corrections_in(names)
 
 
 def stated_position(overrides: Overrides) -> str | None:
     position = overrides.patient_position and overrides.patient_position.upper()
     if position and position not in PATIENT_POSITIONS:
-        raise PetganError(f"--patient-position: '{position}' is unknown. Choose from {', '.join(PATIENT_POSITIONS)}.")
+        raise PetganError(f"`patient_position`: '{position}' is unknown. Choose from {', '.join(PATIENT_POSITIONS)}.")
     return position
 
 
@@ -71,8 +74,8 @@ def named_scanner(header: Header, overrides: Overrides) -> Scanner | None:
     return known_scanner(header.text("originating system", "")) or known_scanner(header.text("Scanner type", ""))
 
 
-def length_mm(header: Header, *keys: str, fallback: float | None = None) -> float:
-    """The first of `keys` that is stated, in mm. NaN if there is neither a key nor a fallback."""
+def length_mm(header: Header, *keys: str) -> float | None:
+    """The first of `keys` that is stated, in mm."""
     for key in keys:
         if key in header:
             value = header.number(key) * (10 if "(cm)" in key else 1)
@@ -80,23 +83,64 @@ def length_mm(header: Header, *keys: str, fallback: float | None = None) -> floa
                 return value
             if value not in (0, -1, -10):  # how STIR writes "not set"
                 raise header.error(f"'{key}' is {header.text(key)}, which fits no scanner. Correct the header.")
-    return math.nan if fallback is None else fallback
+    return None
 
 
-def unknown_lengths(geometry: SinogramGeometry, radius_mm: float, is_3d: bool) -> list[str]:
-    """Obstacles for the lengths that nothing supplied."""
+@dataclass(frozen=True)
+class Stated:
+    """What a header says of the geometry. None where it is silent."""
+
+    arc_corrected: bool = True
+    plane_mm: float | None = None
+    ring_apart: bool = False  # planes lie a whole ring apart, and not half of one
+    radius_mm: float | None = None  # depth of interaction included
+    crystals: int | None = None
+    view_offset_rad: float | None = None
+    bin_mm: Callable[[float, bool], float | None] = lambda radius_mm, arc_corrected: None
+    interleaved: bool = False  # if the bins are one crystal apart
+
+
+def _first(*values: float | None) -> float:
+    return next((value for value in values if value is not None and not math.isnan(value)), math.nan)
+
+
+def settle(
+    shape: tuple[int, int, int],
+    segments: tuple[Segment, ...],
+    rings: int,
+    stated: Stated,
+    scanner: Scanner | None,
+    overrides: Overrides,
+) -> tuple[Layout, list[str]]:
+    """Each figure from the option, else the header, else the table. What none gives is NaN, and an obstacle."""
+    table = scanner or UNKNOWN
+    arc_corrected = stated.arc_corrected if overrides.arc_corrected is None else overrides.arc_corrected
+    plane_mm = overrides.plane_mm or _first(stated.plane_mm, table.ring_mm / 2) * (1 + stated.ring_apart)
+    radius_mm = _first(overrides.ring_radius_mm, stated.radius_mm, table.radius_mm)
+    bin_mm = _first(overrides.bin_mm, stated.bin_mm(radius_mm, arc_corrected), table.bin_mm)
+    crystals = stated.crystals or table.crystals
+    first_view_rad = _first(stated.view_offset_rad, table.view_offset_rad) + mashing_rad(crystals, shape[1])
+    if overrides.first_view_deg is not None:
+        first_view_rad = math.radians(overrides.first_view_deg)
+    fitting_mm = bin_mm * crystals / math.pi  # the radius at which bins are one crystal apart
+    single = math.isclose(fitting_mm, radius_mm, rel_tol=0.05)  # and so were not summed radially
+    arc_mm = None if arc_corrected else fitting_mm if single and not overrides.ring_radius_mm else radius_mm
+    interleaved = stated.interleaved and single and not arc_corrected
+    geometry = SinogramGeometry(
+        *shape, plane_mm, bin_mm, first_view_rad, arc_mm, mashing(crystals, shape[1]), interleaved
+    )
+    layout = Layout(geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm)
     needed = {
-        "ring radius": (radius_mm if is_3d or geometry.arc_radius_mm is not None else 0, "--ring-radius"),
-        "bin size": (geometry.bin_mm, "--bin-size"),
-        "plane spacing": (geometry.plane_mm, "--plane-spacing"),
+        "ring radius": (radius_mm if layout.is_3d or not arc_corrected else 0, "`ring_radius_mm`"),
+        "bin size": (bin_mm, "`bin_mm`"),
+        "plane spacing": (plane_mm, "`plane_mm`"),
     }
-    lacking = {name: flag for name, (value, flag) in needed.items() if math.isnan(value)}
-    if lacking:
-        names, flags = " or ".join(lacking), " and ".join(lacking.values())
-        return [f"neither the header nor the scanner table gives the {names}. Give {flags}, or --scanner."]
-    if geometry.arc_radius_mm and geometry.bins // 2 * geometry.bin_mm > geometry.arc_radius_mm * math.pi / 2 * 1.001:
-        return ["its bins reach round the ring. Check the bin size and ring radius, or give --arc-corrected."]
-    return []
+    if lacking := {name: given for name, (value, given) in needed.items() if math.isnan(value)}:
+        names, given = " or ".join(lacking), " and ".join(lacking.values())
+        return layout, [f"neither the header nor the scanner table gives the {names}. Give {given}, or `scanner`."]
+    if arc_mm and geometry.bins // 2 * bin_mm > arc_mm * math.pi / 2 * 1.001:
+        return layout, ["its bins reach round the ring. Check the bin size and ring radius, or give `arc_corrected`."]
+    return layout, []
 
 
 def _moment(header: Header, name: str, day: datetime | None = None) -> datetime | None:
@@ -135,8 +179,30 @@ def _energy_window_kev(header: Header) -> tuple[float, float] | None:
     return (low, high) if low and high and low < 511 < high else None
 
 
-def _timing(header: Header, info: ScanInfo, frame: int) -> ScanInfo:
-    start = _moment(header, "study")
+@dataclass(frozen=True)
+class InSet:
+    """What only all the subheaders of a set can show."""
+
+    start: datetime | None = None  # the one from which all their relative start times count
+    placed: bool = False  # whether any has a bed position
+
+
+ALONE = InSet()
+
+
+def common_start(headers: Sequence[Header]) -> datetime | None:
+    """Siemens' study time advances with the relative start. Adding the two would count each delay twice."""
+    studies = [moment for header in headers if (moment := _moment(header, "study"))]
+    if len(studies) < len(headers) or len({moment.tzinfo is None for moment in studies}) > 1:
+        return None
+    delays = (timedelta(seconds=min(abs(h.number("image relative start time (sec)", 0)), 1e8)) for h in headers)
+    starts = [study - delay for study, delay in zip(studies, delays, strict=True)]
+    spread, advance = max(starts) - min(starts), max(studies) - min(studies)
+    return starts[studies.index(min(studies))] if spread < min(advance, _CLOCK_SLACK + advance / 100) else None
+
+
+def _timing(header: Header, info: ScanInfo, frame: int, start: datetime | None) -> ScanInfo:
+    start = start or _moment(header, "study")
     injection, reference = (_moment(header, name, start) for name in ("tracer injection", "decay correction reference"))
     relative = header.first(f"image relative start time (sec) [{frame}]", "image relative start time (sec)")
     duration_s = _positive(header, f"image duration (sec) [{frame}]", "image duration (sec)")
@@ -148,7 +214,11 @@ def _timing(header: Header, info: ScanInfo, frame: int) -> ScanInfo:
             notes += ("The injection is dated after the scan; it is taken to be before midnight, a day earlier.",)
     if start and reference and Correction.DECAY in info.corrections:
         reference = reference.replace(tzinfo=start.tzinfo and (reference.tzinfo or start.tzinfo))
-        start, start_s = reference, (start_s or 0) + (start - reference).total_seconds()
+        later_s = (start - reference).total_seconds()
+        counted = abs(later_s - (start_s or 0)) < min(
+            _CLOCK_SLACK.seconds, later_s / 2
+        )  # the study time is the frame's
+        start, start_s = reference, (start_s or 0) + (0 if counted else later_s)
     return replace(
         info, scan_start=start, frame_start_s=start_s, duration_s=duration_s, injection_time=injection, notes=notes
     )
@@ -159,21 +229,36 @@ def has_bed_position(header: Header) -> bool:
     return any(header.number(f"start {way} bed position (mm)", 0) for way in ("horizontal", "vertical"))
 
 
-def bed_centre_lps_mm(header: Header, geometry: SinogramGeometry, position: str) -> tuple[float, float, float]:
-    """The stack's centre as Siemens' images place it: planes run down in z, and the axis lies above the bed."""
-    start = header.number("start horizontal bed position (mm)", 0.0)
-    half_mm = (geometry.planes - 1) / 2 * geometry.plane_mm
-    z_mm = start + (-half_mm if header.number("end horizontal bed position (mm)", start) < start else half_mm)
-    x_mm, y_mm = (-header.number(f"gantry offset (mm) [{axis}]", 0.0) for axis in (1, 2))
-    y_mm -= header.number("start vertical bed position (mm)", 0.0)
-    left, posterior, superior = scanner_to_lps(position) @ (x_mm, y_mm, -z_mm) + 0.0
-    return float(left), float(posterior), float(superior)
+def gantry_offset_mm(header: Header) -> tuple[float, float, float] | None:
+    """The PET ring lies behind the CT's, so z is negative. A comment gives its size, in a sign that is not known."""
+    x, y, z = (header.number(f"gantry offset (mm) [{axis}]", 0.0) for axis in (1, 2, 3))
+    comment = _GANTRY_COMMENT.search("\n".join(header.entries.get("comment", ())))
+    z = z or (-float(comment[1]) if comment else 0.0)
+    return (x, y, z) if z else None
 
 
-def _centre(header: Header, geometry: SinogramGeometry, position: str) -> tuple[float, float, float]:
+def _placed(
+    header: Header, info: ScanInfo, stack_mm: float, has_ct: bool, overrides: Overrides, placed: bool
+) -> ScanInfo:
+    """A PET/CT's bed position is that of the highest plane, before the gantry offset. The mMR's is the centre."""
     if "centre LPS (mm)" in header and len(centre := header.numbers("centre LPS (mm)")) == 3:
-        return centre[0], centre[1], centre[2]
-    return bed_centre_lps_mm(header, geometry, position) if has_bed_position(header) else (0.0, 0.0, 0.0)
+        return replace(
+            info,
+            centre_lps_mm=(centre[0], centre[1], centre[2]),
+            lacks_gantry_offset=header.word("coordinates") == "pet",
+        )
+    if not (placed or has_bed_position(header) or overrides.gantry_offset_mm):
+        return info
+    offset = overrides.gantry_offset_mm or gantry_offset_mm(header)
+    x_mm, y_mm, z_mm = (-mm for mm in offset or (0.0, 0.0, 0.0))
+    start = header.number("start horizontal bed position (mm)", 0.0)
+    rising = header.number("end horizontal bed position (mm)", start) > start + stack_mm / 2
+    z_mm += start + (stack_mm / 2 if rising else -stack_mm / 2) * has_ct
+    y_mm -= header.number("start vertical bed position (mm)", 0.0)
+    left, posterior, superior = map(float, scanner_to_lps(info.patient_position) @ (x_mm, y_mm, -z_mm) + 0.0)
+    unaligned = has_ct and offset is None
+    notes = info.notes + ("The coordinates are the PET's and not the CT's: give `gantry_offset_mm`.",) * unaligned
+    return replace(info, centre_lps_mm=(left, posterior, superior), lacks_gantry_offset=unaligned, notes=notes)
 
 
 def scan_info(
@@ -183,6 +268,7 @@ def scan_info(
     corrections: frozenset[Correction],
     overrides: Overrides,
     frame: int = 1,
+    in_set: InSet = ALONE,
 ) -> ScanInfo:
     position = stated_position(overrides) or header.patient_position
     notes = [] if position else ["The header gives no patient position; head first, supine is assumed."]
@@ -197,10 +283,12 @@ def scan_info(
     factor = _positive(header, f"decay correction factor [{frame}]", "decay correction factor")
     info = ScanInfo(
         scanner=scanner.name if scanner else None if plain(system) in ("", "unknown", "userdefined") else system,
+        manufacturer=scanner.manufacturer
+        if scanner
+        else header.text("manufacturer", "Siemens" if header.is_siemens else None),
         resolution_fwhm_mm=resolution_mm,
         energy_window_kev=_energy_window_kev(header) or (scanner.energy_window_kev if scanner else None),
         patient_position=position or "HFS",
-        centre_lps_mm=_centre(header, geometry, position or "HFS"),
         isotope=None if plain(isotope) in ("", "unknown") else isotope,
         half_life_s=_positive(header, "isotope gamma halflife (sec)", "radionuclide halflife (sec) [1]"),
         branching_fraction=_positive(header, "isotope branching factor", "radionuclide branching factor [1]"),
@@ -211,4 +299,6 @@ def scan_info(
         units="Bq/mL" if Correction.CALIBRATION in corrections else ScanInfo.units,
         notes=tuple(notes),
     )
-    return _timing(header, info, frame)
+    stack_mm = (geometry.planes - 1) * geometry.plane_mm
+    info = _placed(header, info, stack_mm, (scanner or UNKNOWN).has_ct, overrides, in_set.placed)
+    return _timing(header, info, frame, in_set.start)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,19 @@ from numpy.typing import NDArray
 from petgan.core.data import Events, Summable, direct_sum
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
+from petgan.core.progress import Progress
 from petgan.core.segments import Layout, Segment
+from petgan.core.sinogram import noted
 from petgan.core.source import Counts, Delayeds, Source
 from petgan.io.interfile import Header, Payload
+from petgan.io.scans.frames import parse_frames
 
 _WORD = np.dtype("<u4")
 _PROMPT, _TAG = 1 << 30, 1 << 31  # top bits 00 delayed, 01 prompt, 100 time; other tags are skipped
 _CHUNK_WORDS = 1 << 21
 _MAX_BINS = 1 << 29
 _KEPT_WORDS = 1 << 26  # a frame of up to 256 MiB is read once, and kept
+_LEAST_BLANK = 1024  # zero words that are no events
 _MOST_STRAYS = 1e-4  # of the words, with an address outside the sinogram
 
 
@@ -53,16 +57,17 @@ class Stream:
             start, size = start + size, min(4 * size, _CHUNK_WORDS)
         return None
 
-    def span_ms(self) -> tuple[int, int] | None:
-        """The first time tag, and the end of the last one's millisecond."""
+    @cached_property
+    def span_ms(self) -> tuple[int, int]:
+        """The first time tag, and the time from it to the end of the last one's millisecond."""
         if not (first := self.next_tag(0)):
-            return None
+            raise PetganError(f"{self.payload.path}: it holds no time tags. Check that this is 32-bit list mode.")
         stop, step = len(self), 1 << 16
         while not (tags := self._tags(max(stop - step, 0), stop)):
             stop -= step
         if tags[-1][1] < first[1]:
             raise PetganError(f"{self.payload.path}: its time tags run backwards. Export the list mode again.")
-        return first[1], tags[-1][1] + 1
+        return first[1], tags[-1][1] + 1 - first[1]
 
     def position(self, time_ms: int) -> int:
         """The first time tag at or after `time_ms`, by bisection: a late frame costs no more than an early one."""
@@ -113,7 +118,7 @@ class _Frame:
     source: Source
     words: range
     seed: int
-    progress: Callable[[float], None] | None
+    progress: Progress | None
     _kept: list[NDArray[np.uint32]] | None = None  # the prompts, once read
     _delayeds: Delayeds | None = None
 
@@ -140,6 +145,8 @@ class _Frame:
                     f"{self.stream.payload.path}: its events lie outside the sinogram that the header describes. "
                     "Check the span, the ring difference and the sizes, and that this is 32-bit list mode."
                 )
+            if np.searchsorted(chunk, np.uint32(1)) > _LEAST_BLANK + 20 * delayed_end / (layout.planes * self._size):
+                raise PetganError(f"{self.stream.payload.path}: a stretch of it is blank. Copy the list mode again.")
             addresses, found = _moved(chunk[:delayed_end], edges, np.zeros_like(per_plane))
             np.add.at(pattern, addresses, 1)
             per_plane += found
@@ -194,36 +201,51 @@ def open_stream(header: Header) -> Stream:
     payload, offset = header.payload(), header.integer("data offset in bytes", 0)
     if not 0 <= offset <= payload.size:
         raise header.error("its data offset lies outside the data file. Correct the header.")
-    return Stream(Payload(payload.path, payload.offset + offset, payload.size - offset))
+    stream = Stream(Payload(payload.path, payload.offset + offset, payload.size - offset))
+    end, step = len(stream), _LEAST_BLANK  # an interrupted copy leaves zeros, which would read as delayed events
+    while end >= _LEAST_BLANK and not (tail := stream.words(max(end - step, 0), end)).any():
+        end, step = end - len(tail), min(2 * step, _CHUNK_WORDS)
+    if len(stream) > end >= _LEAST_BLANK:
+        end -= int(np.argmax(tail[::-1] != 0))
+    return Stream(replace(stream.payload, size=end * _WORD.itemsize))
 
 
-def recorded_s(stream: Stream) -> tuple[float, float]:
-    """When the events begin and end, on the clock of the time tags. The header's duration is not trusted."""
-    if not (span := stream.span_ms()):
-        raise PetganError(f"{stream.payload.path}: it holds no time tags. Check that this is 32-bit list mode.")
-    return span[0] / 1000, span[1] / 1000
+def shortfall(header: Header, stream: Stream) -> tuple[str, ...]:
+    """A note, if the file holds less than its header says. The time tags still give the right rate."""
+    words, stated_s = header.number("total listmode word counts", 0), header.number("image duration (sec)", 0)
+    found_s = stream.span_ms[1] / 1000
+    if len(stream) < words:
+        return (f"The list mode is cut short: {len(stream):,} of {words:,.0f} words, or {found_s:g} s, are there.",)
+    if not words and found_s < stated_s - 1:
+        return (f"The list mode is shorter than its header says: {found_s:g} of {stated_s:g} s are there.",)
+    return ()
 
 
-def frame(
-    stream: Stream,
-    source: Source,
-    window_s: tuple[float, float],
-    keep: float = 1.0,
-    seed: int = 0,
-    progress: Callable[[float], None] | None = None,
+def _window(
+    stream: Stream, source: Source, window_s: tuple[float, float], seed: int, progress: Progress | None
 ) -> Source:
     """The events between two times after the first time tag, up to the end of the recording."""
-    first_s, end_s = recorded_s(stream)
-    first_ms, length_ms = round(first_s * 1000), round((end_s - first_s) * 1000)
+    first_ms, length_ms = stream.span_ms
     start_ms, stop_ms = (round(min(time_s * 1000, length_ms)) for time_s in window_s)
     if stop_ms <= start_ms:
         asked = f"{window_s[0]:g} to {window_s[1]:g} s"
-        raise PetganError(f"{source.path}: it lasts {length_ms / 1000:g} s, so {asked} is empty. Check --frames.")
+        raise PetganError(f"{source.path}: it lasts {length_ms / 1000:g} s, so {asked} is empty. Check `frames`.")
     words = range(stream.position(first_ms + start_ms) if start_ms else 0, stream.position(first_ms + stop_ms))
-    notes = source.info.notes + (f"{keep:g} of the events are kept, and scaled back.",) * (keep < 1)
     if math.isfinite(window_s[1]) and window_s[1] * 1000 > length_ms + 1:
-        notes += (f"The recording ends at {length_ms / 1000:g} s, before the frame would; the frame is cut there.",)
+        source = noted(
+            source, f"The recording ends at {length_ms / 1000:g} s, before the frame would; the frame is cut there."
+        )
     start_s = (source.info.frame_start_s or 0) + start_ms / 1000
-    info = replace(source.info, frame_start_s=start_s, duration_s=(stop_ms - start_ms) / 1000, notes=notes)
-    framed = replace(source, info=info, kept=keep)
-    return replace(framed, read=partial(_counts, partial(_Frame, stream, framed, words, seed, progress)))
+    source = replace(source, info=replace(source.info, frame_start_s=start_s, duration_s=(stop_ms - start_ms) / 1000))
+    return replace(source, read=partial(_counts, partial(_Frame, stream, source, words, seed, progress)))
+
+
+def frames(
+    header: Header, source: Source, schedule: str | None, keep: float, seed: int, progress: Progress | None
+) -> list[Source]:
+    """The time tags give the duration; the header's is not trusted."""
+    stream = open_stream(header)
+    windows = [(0.0, math.inf)] if schedule is None else parse_frames(schedule, stream.span_ms[1] / 1000)
+    thinned = (f"{keep:g} of the events are kept, and scaled back.",) * (keep < 1)
+    source = noted(replace(source, kept=keep), *shortfall(header, stream), *thinned)
+    return [_window(stream, source, window, seed, progress) for window in windows]

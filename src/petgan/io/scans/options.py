@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
 from petgan.core.errors import PetganError
-from petgan.core.overrides import Overrides, require_positive
+from petgan.core.options import option
+from petgan.core.overrides import Overrides
+
+_fix, _frame = partial(option, None, panel="Corrections"), partial(option, panel="Frames and rebinning")
 
 
 class Rebinning(StrEnum):
@@ -21,42 +24,31 @@ class Rebinning(StrEnum):
 class LoadOptions(Overrides):
     """The input options of every command that reads a scan; see docs/formats.md. Paths can be given as text."""
 
-    norm: Path | None = None  # a multiplier
-    acf: Path | None = None  # a multiplier
-    mu_map: Path | None = None
-    mu_scale: float | None = None  # turns the map's values into 1/cm
-    mu_shift_mm: tuple[float, float, float] | None = None  # LPS
-    background: Path | None = None  # randoms plus scatter, in counts
-    randoms: Path | None = None  # in counts
-    scatter: Path | None = None  # in counts
-    e7_folder: Path | None = None
-    ring_pairs: bool | None = None  # None: for raw Siemens data without a norm
-    decay: bool | None = None  # None: whenever the header allows it
-    frame_length: bool | None = None  # None: for list mode, several frames or beds, and calibrated data
-    calibration: float | None = None  # Bq/mL per corrected count per second and mm
-    rebinning: Rebinning = Rebinning.AUTO
-    frames: str | None = None
-    keep: float = 1.0  # the fraction of list-mode events
-    keep_seed: int = 0
+    norm: Path | None = _fix("--norm", "Normalisation sinogram: a multiplier, 0 in dead bins.", "FILE")
+    acf: Path | None = _fix("--acf", "Attenuation correction factors: a multiplier, 1 or more.", "FILE")
+    mu_map: Path | None = _fix("--mu-map", "Attenuation map or CT: NIfTI, Interfile or a DICOM folder.", "IMAGE")
+    mu_scale: float | None = _fix("--mu-scale", "Turns the map's values into 1/cm.", "FACTOR", positive=True)
+    mu_shift_mm: tuple[float, float, float] | None = _fix("--mu-shift", "Moves the map, in mm.", "L P S")
+    background: Path | None = _fix("--background", "Randoms plus scatter, in counts.", "FILE")
+    randoms: Path | None = _fix("--randoms", "Smoothed randoms, in counts.", "FILE")
+    scatter: Path | None = _fix("--scatter", "Scatter, in counts.", "FILE")
+    e7_folder: Path | None = _fix("--e7-folder", "e7-tools' debug folder, with every correction.", "FOLDER")
+    ring_pairs: bool | None = _fix("--ring-pairs/--no-ring-pairs", "Default: for raw Siemens data without --norm.")
+    decay: bool | None = _fix("--decay/--no-decay", "Default: whenever half-life and timing are known.")
+    frame_length: bool | None = _fix("--per-second/--per-frame", "Default: per second for list mode, sets and Bq/mL.")
+    calibration: float | None = _fix(
+        "--calibration", "Bq/mL per corrected count per second and mm.", "FACTOR", positive=True
+    )
+    frames: str | None = _frame(None, "--frames", "Such as 47-59min, or 6x10s,4x5min, or 'every 30s'.", "SPEC")
+    keep: float = _frame(1.0, "--keep", "Keep this fraction of list-mode events.", "FRACTION", positive=True, high=1)
+    keep_seed: int = _frame(0, "--keep-seed", "Chooses the events that --keep keeps.", "N", low=0)
+    rebinning: Rebinning = _frame(Rebinning.AUTO, "--rebin", "For 3D data. auto is FORE unless the counts are too few.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("norm", "acf", "mu_map", "background", "randoms", "scatter", "e7_folder"):
-            if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, Path(path))
-        if self.rebinning not in list(Rebinning):
-            raise PetganError(f"--rebin: '{self.rebinning}' is unknown. Choose from {', '.join(Rebinning)}.")
-        if not all(map(math.isfinite, self.mu_shift_mm or ())):
-            raise PetganError(f"--mu-shift: {self.mu_shift_mm} is not a distance. Give three numbers in mm.")
         if not self.mu_map and (self.mu_scale or self.mu_shift_mm):
-            raise PetganError("--mu-scale and --mu-shift need a map. Give --mu-map, or leave them out.")
-        require_positive("--calibration", self.calibration)
-        require_positive("--mu-scale", self.mu_scale)
-        if not 0 < self.keep <= 1:
-            raise PetganError(f"--keep: {self.keep} is not a fraction. Give one above 0 and at most 1, such as 0.1.")
-        if self.keep_seed < 0:
-            raise PetganError(f"--keep-seed: {self.keep_seed} is negative. Give 0 or more.")
+            raise PetganError("`mu_scale` and `mu_shift_mm` need a map. Give `mu_map`, or leave them out.")
         if self.acf and self.mu_map:
-            raise PetganError("--acf and --mu-map would correct attenuation twice. Give one of them.")
+            raise PetganError("`acf` and `mu_map` would correct attenuation twice. Give one of them.")
         if self.background and (self.randoms or self.scatter):
-            raise PetganError("--background already holds randoms and scatter. Give it, or --randoms and --scatter.")
+            raise PetganError("`background` already holds randoms and scatter. Give it, or `randoms` and `scatter`.")

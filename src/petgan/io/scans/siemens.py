@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from petgan.core.geometry import SinogramGeometry
 from petgan.core.overrides import Overrides
-from petgan.core.scanners import Scanner, mashing, mashing_rad, scanner_with_sampling
+from petgan.core.scanners import UNKNOWN, Scanner, scanner_with_sampling
 from petgan.core.segments import Layout, Segment, TimeOfFlight, siemens_segments
 from petgan.core.sinogram import Correction
 from petgan.core.source import Counts, PlaneSums, Source
@@ -27,7 +25,6 @@ CONTINUOUS = (
     "the bed moved continuously, which petgan does not model. "
     "Scan step and shoot, or reconstruct these data with e7-tools."
 )
-_USUAL_DEPTH_MM = 6.7
 _USUAL_WIDENING = 1.017  # of the bin by the depth of interaction, for a ring of about 400 mm
 
 
@@ -86,7 +83,7 @@ def _segments(header: Header, table: list[int], scanner: Scanner | None) -> tupl
         reach = min(len(table) // 2 * span + span // 2, (rings or 1) - 1)
     if rings is None or span is None or reach is None:
         raise header.error(
-            "it lacks the rings, the span or the maximum ring difference. Name the model with --scanner."
+            "it lacks the rings, the span or the maximum ring difference. Name the model with `scanner`."
         )
     if not (0 <= reach < rings <= MAX_SIDE and span > 0 and span % 2):
         raise header.error(f"span {span} and ring difference {reach} do not fit {rings} rings. Correct the header.")
@@ -100,41 +97,31 @@ def _segments(header: Header, table: list[int], scanner: Scanner | None) -> tupl
 
 def _layout(
     header: Header, sampling: _Sampling, scanner: Scanner | None, overrides: Overrides
-) -> tuple[Layout, int, list[str]]:
+) -> tuple[int, Layout, list[str]]:
     segments, rings, span = _segments(header, sampling.table, scanner)
     planes = 2 * rings - 1 if len(segments) > 1 else segments[0].planes
     check_sizes(header.path, planes, sampling.views, sampling.bins, header.integer("number of TOF time bins", 1))
-    ring_mm = length_mm(header, "distance between rings (cm)", fallback=scanner.ring_mm if scanner else None)
-    plane_mm = length_mm(header, "scale factor (mm/pixel) [3]", "scaling factor (mm/pixel) [3]", fallback=ring_mm / 2)
-    if _swapped(header) and "scale factor (mm/pixel) [3]" not in header:
-        plane_mm = length_mm(header, "scale factor (mm/pixel) [2]", fallback=plane_mm)
-    plane_mm *= 2 if span == 1 and planes == rings > 1 else 1
+    ring_mm = length_mm(header, "distance between rings (cm)")
+    keys = ["scale factor (mm/pixel) [3]", "scaling factor (mm/pixel) [3]"]
+    keys[1:1] = ["scale factor (mm/pixel) [2]"] * (_swapped(header) and keys[0] not in header)
+    table, face_mm = scanner or UNKNOWN, length_mm(header, "gantry crystal radius (cm)")
 
-    depth_mm = scanner.depth_mm if scanner else _USUAL_DEPTH_MM
-    face_mm = length_mm(header, "gantry crystal radius (cm)", fallback=scanner.face_radius_mm if scanner else None)
-    radius_mm = overrides.ring_radius_mm or face_mm + depth_mm
-    keys = ("scale factor (mm/pixel) [1]", "scaling factor (mm/pixel) [1]", "bin size (cm)")
-    widening = radius_mm / (radius_mm - depth_mm) if radius_mm > 2 * depth_mm else _USUAL_WIDENING
-    face_bin_mm = scanner.face_bin_mm if scanner else None
-    bin_mm = overrides.bin_mm or length_mm(header, *keys, fallback=face_bin_mm) * widening
-    arc_corrected = overrides.arc_corrected
-    if arc_corrected is None:
-        arc_corrected = scan_keys.lists_arc_correction(header) or header.word("matrix axis label [1]") == "x"
-    arc_mm = scanner.arc_radius_mm(bin_mm) if scanner and not overrides.ring_radius_mm else radius_mm
-    first_view_rad = scanner.view_offset_rad + mashing_rad(scanner.crystals, sampling.views) if scanner else 0.0
-    if overrides.first_view_deg is not None:
-        first_view_rad = math.radians(overrides.first_view_deg)
-    sizes = (planes, sampling.views, sampling.bins)
-    geometry = SinogramGeometry(
-        *sizes, overrides.plane_mm or plane_mm, bin_mm, first_view_rad, None if arc_corrected else arc_mm
+    def bin_mm(radius_mm: float, arc_corrected: bool) -> float:
+        """Siemens state the size at the crystals' face."""
+        stated_mm = length_mm(header, "scale factor (mm/pixel) [1]", "scaling factor (mm/pixel) [1]", "bin size (cm)")
+        widening = radius_mm / (radius_mm - table.depth_mm) if radius_mm > 2 * table.depth_mm else _USUAL_WIDENING
+        return (stated_mm or table.face_bin_mm) * (table.pixel_mm / table.face_bin_mm if table.pixel_mm else widening)
+
+    stated = scan_keys.Stated(
+        arc_corrected=scan_keys.lists_arc_correction(header) or header.word("matrix axis label [1]") == "x",
+        plane_mm=length_mm(header, *keys) or (ring_mm and ring_mm / 2),
+        ring_apart=span == 1 and planes == rings > 1,
+        radius_mm=face_mm and face_mm + table.depth_mm,
+        bin_mm=bin_mm,
+        interleaved=True,
     )
-    if scanner:  # bins that were summed radially are not one crystal apart, and hold both halves of the interleaving
-        single = math.isclose(bin_mm * scanner.crystals / math.pi, arc_mm, rel_tol=0.05)
-        geometry = replace(
-            geometry, mashing=mashing(scanner.crystals, sampling.views), interleaved=single and not arc_corrected
-        )
-    layout = Layout(geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm)
-    return layout, span, scan_keys.unknown_lengths(geometry, radius_mm, layout.is_3d)
+    shape = planes, sampling.views, sampling.bins
+    return span, *scan_keys.settle(shape, segments, rings, stated, scanner, overrides)
 
 
 def _block_names(header: Header) -> list[str]:
@@ -208,7 +195,9 @@ def debug_counts(payload: Payload, layout: Layout, dtype: np.dtype, target: Layo
         return Blocks.in_file(payload, layout, dtype, starts).counts(target)
     prompts, randoms = (Blocks.in_file(payload, layout, dtype, part) for part in (starts[:-1], starts[-1:]))
     if len(starts) == 2 and randoms(layout.segments[0]).sum() > prompts(layout.segments[0]).sum():
-        prompts, randoms = randoms, prompts
+        return replace(
+            randoms.counts(target, prompts), notes=("The block with more counts, the second, is the prompts.",)
+        )
     return prompts.counts(target, randoms)
 
 
@@ -220,11 +209,14 @@ def _read(header: Header, layout: Layout, overrides: Overrides, target: Layout) 
     prompts, randoms = _offsets(header, size, payload.size)
     check_length(payload, layout, dtype, max(prompts + randoms) + size)
     blocks, by_view = partial(Blocks.in_file, payload, layout, dtype), overrides.by_view
-    if by_view is None:
-        by_view = _swapped(header) and _smoother_by_view(blocks(prompts))
+    guessed = by_view is None and _swapped(header)
+    by_view = _smoother_by_view(blocks(prompts)) if guessed else bool(by_view)
     if by_view and layout.is_3d:
         raise header.error("3D data stored by view cannot be read. Export them without e7_sino's --view.")
-    return blocks(prompts, by_view).counts(target, blocks(randoms, by_view) if randoms else None)
+    counts = blocks(prompts, by_view).counts(target, blocks(randoms, by_view) if randoms else None)
+    return replace(
+        counts, notes=(f"The values show that they are stored by {'view' if by_view else 'sinogram'}.",) * guessed
+    )
 
 
 def _time_of_flight(header: Header, bins: int, scanner: Scanner | None) -> TimeOfFlight | None:
@@ -237,7 +229,9 @@ def _time_of_flight(header: Header, bins: int, scanner: Scanner | None) -> TimeO
     return TimeOfFlight.of(order, bin_ps, scanner.tof_fwhm_ps, scanner.tof_offset_ps)
 
 
-def describe_siemens(header: Header, overrides: Overrides, listmode: bool = False) -> Source:
+def describe_siemens(
+    header: Header, overrides: Overrides, listmode: bool = False, in_set: scan_keys.InSet = scan_keys.ALONE
+) -> Source:
     """No data are read yet. List-mode addresses follow the span, whatever the segment table says."""
     if listmode:
         sampling = _Sampling(header.integer("number of projections"), header.integer("number of views"), [])
@@ -246,14 +240,14 @@ def describe_siemens(header: Header, overrides: Overrides, listmode: bool = Fals
     scanner = scan_keys.named_scanner(header, overrides)
     if not scanner and "originating system" not in header:
         scanner = scanner_with_sampling(sampling.bins, sampling.views, header.integer("number of rings", None))
-    layout, span, obstacles = _layout(header, sampling, scanner, overrides)
+    span, layout, obstacles = _layout(header, sampling, scanner, overrides)
     if header.word("compression", "off") not in ("off", "none", "no"):
         obstacles.append(COMPRESSED)
     if listmode and header.integer("LM event and tag words format (bits)", 32) != 32:
         obstacles.append("its words are not of 32 bits. Convert it to 32-bit list mode or a sinogram with e7-tools.")
     if any("continuous" in header.word(key) for key in ("horizontal bed translation", "sinogram type")):
         obstacles.insert(0, CONTINUOUS)
-    info = scan_keys.scan_info(header, layout.geometry, scanner, _corrections(header), overrides)
+    info = scan_keys.scan_info(header, layout.geometry, scanner, _corrections(header), overrides, in_set=in_set)
     if layout.radius_mm is None and overrides.bin_mm is None:
         widened = f"The ring radius is unknown; the bin size is widened by {_USUAL_WIDENING - 1:.1%} for the depth."
         info = replace(info, notes=(*info.notes, widened))

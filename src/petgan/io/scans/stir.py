@@ -14,7 +14,7 @@ import numpy as np
 from petgan.core.data import SCALE, Uniform
 from petgan.core.geometry import SinogramGeometry
 from petgan.core.overrides import Overrides
-from petgan.core.scanners import Scanner, mashing, mashing_rad
+from petgan.core.scanners import UNKNOWN, Scanner, mashing_rad
 from petgan.core.segments import Layout, Segment, TimeOfFlight
 from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.core.source import Counts, Source
@@ -75,36 +75,29 @@ def _layout(header: Header, scanner: Scanner | None, overrides: Overrides) -> tu
     planes = 2 * rings - 1 if len(segments) > 1 else central.planes
     check_sizes(header.path, planes, views, bins, header.integer("matrix size [5]", 1))
 
-    ring_mm = length_mm(header, "Distance between rings (cm)", fallback=scanner.ring_mm if scanner else None)
-    ring_apart = len(segments) == 1 and single_rings and planes <= rings
-    plane_mm = overrides.plane_mm or (ring_mm if ring_apart else ring_mm / 2)
-    usual_diameter_mm = 2 * scanner.face_radius_mm if scanner else None
-    diameter_mm = length_mm(header, "Inner ring diameter (cm)", fallback=usual_diameter_mm)
-    depth_mm = 10 * header.number("Average depth of interaction (cm)", scanner.depth_mm / 10 if scanner else 0)
-    radius_mm = overrides.ring_radius_mm or diameter_mm / 2 + max(depth_mm, 0)
-    crystals = max(header.integer("Number of detectors per ring", scanner.crystals if scanner else 0), 0)
-    arc_corrected = overrides.arc_corrected
-    if arc_corrected is None:
-        arc_corrected = "applied corrections" not in header or scan_keys.lists_arc_correction(header)
-    if arc_corrected:
-        usual_mm = scanner.geometry().bin_mm if scanner else None
-        bin_mm = length_mm(header, "effective central bin size (cm)", "Default bin size (cm)", fallback=usual_mm)
-    else:
-        bin_mm = math.pi * radius_mm / crystals if crystals else math.nan
-    offset_deg = header.number("View offset (degrees)", math.degrees(scanner.view_offset_rad) if scanner else 0)
-    first_view_rad = math.radians(offset_deg) + mashing_rad(crystals, views)
-    if overrides.first_view_deg is not None:
-        first_view_rad = math.radians(overrides.first_view_deg)
-    arc_mm = None if arc_corrected else radius_mm
-    geometry = SinogramGeometry(
-        planes, views, bins, plane_mm, overrides.bin_mm or bin_mm, first_view_rad, arc_mm, mashing(crystals, views)
+    table, ring_mm = scanner or UNKNOWN, length_mm(header, "Distance between rings (cm)")
+    diameter_mm = length_mm(header, "Inner ring diameter (cm)") or 2 * table.face_radius_mm
+    depth_mm = 10 * header.number("Average depth of interaction (cm)", table.depth_mm / 10 if scanner else 0)
+    crystals = max(header.integer("Number of detectors per ring", table.crystals), 0)
+
+    def bin_mm(radius_mm: float, arc_corrected: bool) -> float | None:
+        if arc_corrected:
+            return length_mm(header, "effective central bin size (cm)", "Default bin size (cm)")
+        return math.pi * radius_mm / crystals if crystals else None
+
+    stated = scan_keys.Stated(
+        arc_corrected="applied corrections" not in header or scan_keys.lists_arc_correction(header),
+        plane_mm=ring_mm and ring_mm / 2,
+        ring_apart=len(segments) == 1 and single_rings and planes <= rings,
+        radius_mm=diameter_mm / 2 + max(depth_mm, 0),
+        crystals=crystals,
+        view_offset_rad=math.radians(header.number("View offset (degrees)", math.nan)),
+        bin_mm=bin_mm,
     )
-    layout = Layout(
-        geometry, segments, rings, None if math.isnan(radius_mm) else radius_mm, _time_of_flight(header, scanner)
-    )
+    layout, obstacles = scan_keys.settle((planes, views, bins), segments, rings, stated, scanner, overrides)
     if not layout.is_consistent:
         raise header.error(f"its segment sizes do not fit {rings} rings. Check the sizes and ring differences.")
-    return layout, scan_keys.unknown_lengths(geometry, radius_mm, layout.is_3d)
+    return replace(layout, tof=_time_of_flight(header, scanner)), obstacles
 
 
 def _read(header: Header, layout: Layout, frame: int, target: Layout) -> Counts:
@@ -176,6 +169,8 @@ def _scan_keys(infos: Sequence[ScanInfo], scales: Sequence[float] | None, frame_
         "tracer activity at time of injection (Bq)": info.injected_bq,
         "resolution FWHM (mm)": info.resolution_fwhm_mm,
         "centre LPS (mm)": "{{{}, {}, {}}}".format(*info.centre_lps_mm) if any(info.centre_lps_mm) else None,
+        "coordinates": "PET" if info.lacks_gantry_offset else None,
+        "manufacturer": info.manufacturer,
     }
     for index, frame in enumerate(infos):
         keys |= {
