@@ -26,8 +26,8 @@ from petgan.corrections.settings import CorrectionOptions, Turn
 from petgan.io.images.registry import read_image
 from petgan.operators.blur import blur
 from petgan.operators.rigid import Move
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Method, Settings
+from petgan.recon.methods import METHODS, Gan, Method, OsemPsf
+from petgan.recon.run import reconstruct
 from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import ball_depth, brain
@@ -57,10 +57,10 @@ class Bench:
 
     def image(self, sinogram, method="GAN", subject=None):
         """A classical method gets the settings that bring it nearest to `subject`."""
-        settings = Settings(Method(method.lower()), PSF_MM)
         if method == "GAN":
-            return reconstruct(sinogram, GRID, settings).values
-        return tune(sinogram, GRID, settings, subject.on_grid(GRID))[1]
+            return reconstruct(sinogram, GRID, Gan(psf_fwhm_mm=PSF_MM)).values
+        rival = OsemPsf(psf_fwhm_mm=PSF_MM) if method == "OSEM-PSF" else METHODS[Method(method.lower())]()
+        return tune(sinogram, GRID, rival, subject.on_grid(GRID))[1]
 
     def error(self, sinogram, subject):
         truth = subject.on_grid(GRID)[3:-3]
@@ -115,7 +115,7 @@ def turns(bench, _):
 def given(bench, _):
     """One sinogram with the turn given, and estimated blind."""
     subject = bench.head(25)
-    heading("Trues a plane", "Turn, for 30 % of the scan", "Still", "Moved", "Added error removed: given", "Blind")
+    heading("Trues a plane", "Rotation, for 30 % of the scan", "Still", "Moved", "Added error removed: given", "Blind")
     for trues in (2e5, 8e5):
         still = bench.error(bench.scan(subject, trues).corrected, subject)
         for degrees in (5, -10, 15):
@@ -131,7 +131,13 @@ def given(bench, _):
 def frames(bench, _):
     """Six equal frames: one still, and five at random poses within 10 degrees and 10 mm on every axis."""
     heading(
-        "Trues a plane, all frames", "Worst turn error", "Worst shift error", "Still", "Moved", "Corrected", "Removed"
+        "Trues a plane, all frames",
+        "Worst rotation error",
+        "Worst shift error",
+        "Still",
+        "Moved",
+        "Corrected",
+        "Removed",
     )
     for trues in (1e5, 8e5):
         draws = np.random.default_rng([bench.seed, int(trues)]).uniform(-10, 10, (5, 2, 3))

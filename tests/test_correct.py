@@ -8,17 +8,19 @@ import pytest
 from analytic import stack
 from scipy.spatial.transform import Rotation
 from siemens_scan import Sampling, header_text, listmode_keys
-from simulated import as_ellipses, in_lps, misfit, refusal, run
+from simulated import as_ellipses, in_lps, misfit, record, refusal, run
 
+from petgan.core.data import AttenuationMap
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid, Pose, SinogramGeometry, centres_mm
-from petgan.core.sinogram import Correction, ScanInfo, Sinogram
+from petgan.core.sinogram import PHYSICAL, Correction, ScanInfo, Sinogram
 from petgan.corrections.artefacts import correct
 from petgan.corrections.motion.blind import find_turn
 from petgan.corrections.settings import CorrectionOptions, Turn, parse_turn
 from petgan.io.scans.stir import write_stir
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Method, Settings
+from petgan.operators.planar import SparseRows
+from petgan.recon.methods import Gan
+from petgan.recon.run import reconstruct
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
 from petgan.simulation.defects import cut_cavities, cut_wedge
@@ -114,6 +116,21 @@ def test_a_warm_scalp_shows_the_skull_by_its_dip():
     assert result.attenuation.mu_per_mm.max() == pytest.approx(0.0143, rel=0.02)
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.parametrize("also", [(), ("--correct", "motion")])
+def test_an_estimated_map_completes_the_calibration(tmp_path, frames, also):
+    lines, survival = head_lines()
+    done = frozenset(PHYSICAL) - {Correction.ATTENUATION} | {Correction.DECAY}
+    info = ScanInfo(resolution_fwhm_mm=0.0, duration_s=50.0, branching_fraction=0.8, corrections=done)
+    stacks = [Sinogram(noisy(lines * survival, 2e6, n), FLAT, replace(info, frame_start_s=50.0 * n)) for n in (0, 1)]
+    write_stir(tmp_path / "a.hs", stacks[:frames])
+    asked = ("--method", "fbp", "--matrix", 96, "--correct", "attenuation", "--calibration", 4000, *also)
+    assert "not applied" not in run("reconstruct", tmp_path / "a.hs", "-o", tmp_path / "out", *asked)
+    image, lps = in_lps(tmp_path / "out/image.nii.gz")
+    assert record(tmp_path / "out/image.json")["Units"] == "Bq/mL"
+    assert image[np.linalg.norm(lps[..., :2] - (12, -18), axis=-1) < 40].mean() == pytest.approx(100, rel=0.05)
+
+
 def test_attenuation_is_refused_where_it_would_mislead(tmp_path):
     lines, survival = head_lines()
     lungs = [((side * 70, 0), (45, 60), -1.0) for side in (-1, 1)]
@@ -136,10 +153,10 @@ def moved_balls(move):
     return [((turn.apply(centre) + move[3:]) * (1, 1, -1), radius, value) for centre, radius, value in BALLS]
 
 
-def ball_lines(move=(0,) * 6):
+def ball_lines(move=(0,) * 6, balls=slice(None)):
     angles, z = DEEP.angles_rad[:, None], centres_mm(DEEP.planes, DEEP.plane_mm)[:, None, None]
     lines = 0
-    for (x0, y0, z0), radius, value in moved_balls(move):
+    for (x0, y0, z0), radius, value in moved_balls(move)[balls]:
         offset = DEEP.s_mm - x0 * np.cos(angles) - y0 * np.sin(angles)
         lines += 2 * value * np.sqrt(np.maximum(radius**2 - offset**2 - (z - z0) ** 2, 0))
     return np.float32(lines)
@@ -210,6 +227,30 @@ def test_given_moves_are_undone_and_their_opposites_are_not(geometry):
     assert error(Turn(-14, 0.25, (-6, 3)), Turn(9, 0.15)) > 1
 
 
+def test_every_projector_is_built_on_the_chosen_device(monkeypatch):
+    devices, build = set(), SparseRows.of
+    monkeypatch.setattr(SparseRows, "of", lambda *given: devices.add(given[-1]) or build(*given))
+    head = Sinogram(np.multiply(*head_lines()), FLAT)
+    correct([head], replace(MOTION, attenuation=True, turns="10,0.3"), 0, "a", device="cpu:0")
+    correct(ball_frames([(0,) * 6, (0, 0, 8, 5, 0, 0)]), MOTION, 0, "a", mu_map=ball_map(), device="cpu:0")
+    assert devices == {"cpu:0"}
+
+
+def ball_map():
+    z, y, x = np.ix_(centres_mm(DEEP.planes, DEEP.plane_mm), *[centres_mm(80, 2.5)] * 2)
+    return AttenuationMap(np.float32(0.0096 * (x**2 + (y - 4) ** 2 + z**2 < 70**2)), 2.5)
+
+
+def test_the_map_moves_with_the_head():
+    """Every frame comes corrected with the map of the first pose, as the loader gives them."""
+    moves, frames = [(0,) * 6, (0, 0, 0, 9, -6, 0)], []
+    paths = [0.0096 * ball_lines(move, slice(1)) for move in moves]
+    for frame, own in zip(ball_frames(moves, 3e7), paths, strict=True):
+        frames.append(replace(frame, values=frame.values * np.exp(paths[0] - own)))
+    with_map, without = (correct(frames, MOTION, 0, "a", mu_map=m).frames[0].corrected for m in (ball_map(), None))
+    assert misfit(with_map, ball_lines()) < 0.6 * misfit(without, ball_lines())
+
+
 @pytest.fixture(scope="module")
 def subject():
     return brain(SinogramGeometry(17, 112, 128, 2.0, 2.05), np.random.default_rng(7)).subject()
@@ -222,7 +263,7 @@ def scan(subject, degrees=0.0, share=0.3, trues_per_plane=2e6):
 
 
 def learned(sinogram):
-    return reconstruct(sinogram, Grid(128, 2.0), Settings(Method.GAN, 4.4)).values
+    return reconstruct(sinogram, Grid(128, 2.0), Gan(psf_fwhm_mm=4.4)).values
 
 
 def test_a_turn_is_found_blind_and_undone(subject):

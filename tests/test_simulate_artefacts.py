@@ -1,5 +1,7 @@
 """`petgan simulate-artefacts`, against exact line integrals and the statistics of counts."""
 
+import json
+
 import numpy as np
 import pytest
 from analytic import stack
@@ -12,7 +14,7 @@ from petgan.core.geometry import Pose
 from petgan.core.sinogram import ScanInfo, Sinogram
 from petgan.io.scans.stir import write_stir
 from petgan.simulation.degrade import in_poses
-from petgan.simulation.settings import parse_numbers
+from petgan.simulation.settings import ArtefactOptions
 
 EXACT = stack(GEOMETRY, *as_ellipses())
 
@@ -41,12 +43,14 @@ def test_noise_is_poisson_and_the_header_keeps_the_scale(source, tmp_path):
     assert stored(tmp_path / "out/sinogram.hs", scaled=True).sum() == pytest.approx(EXACT.sum(), rel=0.015)
 
 
-@pytest.mark.parametrize("worth", [1, 0.37])
-def test_thinned_counts_are_poisson(tmp_path, worth):
+@pytest.mark.parametrize(("worth", "stray"), [(1, 0), (0.37, 0), (1, -1e-6), (0.37, 0.01)])
+def test_thinned_counts_are_poisson(tmp_path, worth, stray):
     """Fresh noise on top of the old would have 1.6 times the variance."""
     mean = EXACT * 2e5 / EXACT.sum()
     counts = np.random.default_rng(0).poisson(mean)
-    run("simulate-artefacts", sinogram_file(tmp_path, worth * counts), "-o", tmp_path / "out", "--counts", 120000)
+    values = np.float32(worth * counts)
+    values[0, 0, 0] = stray
+    run("simulate-artefacts", sinogram_file(tmp_path, values), "-o", tmp_path / "out", "--counts", 120000)
     thinned = stored(tmp_path / "out/sinogram.hs")[0]
     assert (thinned <= counts).all()
     assert_poisson(thinned, 0.6 * mean)
@@ -115,6 +119,45 @@ def test_a_sweep_makes_every_combination_and_repeats_to_the_byte(source, tmp_pat
     assert first == second
 
 
+@pytest.mark.parametrize("command", ["simulate", "simulate-artefacts"])
+def test_overwriting_spares_every_file_that_petgan_did_not_write(tmp_path, command):
+    out = tmp_path / "out"
+    again = (command, write_discs(tmp_path / "a.nii"), "-o", out, *SMALL, "--counts", "1M", "--overwrite")
+    run(*again, *(["--raw"] if command == "simulate" else ["--motion", 5]))
+    own = {file.name for file in out.iterdir()}
+    mine = {"prompts.hs", "prompts.s", "norm.s", "acf.hs", "mu_map.nii.gz", "moved.nii.gz"} - own
+    for name in mine:
+        (out / name).write_text("the user's own", encoding="utf-8")
+    run(*again)
+    left = {file.name for file in out.iterdir()}
+    assert mine < left and not own & left & {"prompts.s", "moved.nii.gz"}
+
+
+def test_a_record_without_a_file_list_gives_up_only_what_its_options_made(tmp_path):
+    again = ("simulate", "nema", "-o", tmp_path, *SMALL, "--overwrite")
+    run(*again, "--raw", "--no-attenuation")
+    old = record(tmp_path / "simulation.json")
+    del old["Files"]
+    (tmp_path / "simulation.json").write_text(json.dumps(old), encoding="utf-8")
+    (tmp_path / "mu_map.nii.gz").write_text("the user's own", encoding="utf-8")
+    run(*again, "--no-attenuation")
+    assert (tmp_path / "mu_map.nii.gz").exists() and not (tmp_path / "prompts.s").exists()
+
+
+def test_a_subject_keeps_the_inputs_names_out_of_every_file(tmp_path):
+    folder = tmp_path / "Smith"
+    run("simulate", write_discs(tmp_path / "a.nii"), "-o", folder, *SMALL)
+    image, mu_map = (
+        (folder / f"{name}.nii.gz").rename(folder / f"Smith_{name}.nii.gz") for name in ("truth", "mu_map")
+    )
+    header, named = (folder / "sinogram.hs").rename(folder / "Smith.hs"), ("--mu-map", mu_map, "--subject", "s01")
+    run("simulate", image, "-o", tmp_path / "out/a", *SMALL, *named)
+    run("simulate-artefacts", image, "-o", tmp_path / "out/b", *SMALL, "--attenuate", *named)
+    run("simulate-artefacts", header, "-o", tmp_path / "out/c", "--attenuate", *named)
+    assert not [file for file in (tmp_path / "out").rglob("*.*") if b"Smith" in file.read_bytes()]
+    assert record(tmp_path / "out/c/manifest.json")["source"] == "s01"
+
+
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.floats(0.05, 0.95), st.floats(-3.1, 3.1), st.tuples(st.floats(-20, 20), st.floats(-20, 20)))
 def test_a_move_neither_makes_nor_loses_a_count(share, turn_rad, shift_mm):
@@ -127,7 +170,7 @@ def test_a_move_neither_makes_nor_loses_a_count(share, turn_rad, shift_mm):
 
 @pytest.mark.parametrize("text", ["2e5,1e6", "200k; 1M", " 200000 1000000 ", "0.2m,1000K,"])
 def test_counts_as_users_type_them(text):
-    assert parse_numbers("--counts", [text]) == (2e5, 1e6)
+    assert ArtefactOptions(counts=text).counts == (2e5, 1e6)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +180,7 @@ def test_counts_as_users_type_them(text):
         ("--cavities 2", "a sinogram cannot carry cavities"),
         ("--wedge 20", "a sinogram cannot carry cavities or a wedge"),
         ("--rigid 5,0,0,0,0,0", "a sinogram cannot carry a move out of its planes"),
-        ("--rigid 5,0", "three turns"),
+        ("--rigid 5,0", "three rotations"),
         ("--counts 1e9", "counts to thin"),
         ("--motion five", "not a number"),
         ("--motion 5 --planes 3", "brings its own scanner"),

@@ -23,6 +23,7 @@ from petgan.corrections.motion.frames import Series, combine, follow
 from petgan.corrections.motion.trace import TraceRow, motion_notes, trace_rows, write_trace
 from petgan.corrections.motion.turn import undo_poses
 from petgan.corrections.settings import CorrectionOptions
+from petgan.corrections.timing import calibrate
 from petgan.io.nifti import write_nifti
 from petgan.io.preview import write_preview
 from petgan.operators.planar import project
@@ -98,7 +99,7 @@ class _Steps:
         if not self.options.attenuation:
             return None, frames
         estimate, note = estimate_attenuation(evidence, self.psf_fwhm_mm, self.options, self.device)
-        factors = np.exp(project(estimate.mu_per_mm, estimate.pixel_mm, evidence.geometry))
+        factors = np.exp(project(estimate.mu_per_mm, estimate.pixel_mm, evidence.geometry, device=self.device))
         corrected = Mapped(frames, lambda frame: _with_attenuation(frame, factors, note))
         return estimate, list(corrected) if len(frames) == 1 else corrected
 
@@ -134,7 +135,7 @@ class _Steps:
 
 def _with_attenuation(frame: Sinogram, factors: Array, note: str) -> Sinogram:
     multiplier = factors if frame.multiplier is None else factors * frame.multiplier
-    return _marked(replace(frame, multiplier=multiplier), Correction.ATTENUATION, note)
+    return calibrate(_marked(replace(frame, multiplier=multiplier), Correction.ATTENUATION, note))
 
 
 def _marked(sinogram: Sinogram, done: Correction, *notes: str) -> Sinogram:

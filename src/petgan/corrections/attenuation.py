@@ -103,7 +103,7 @@ class _Survey:
         slabs = np.array_split(wide, min(6, math.ceil(len(wide) * geometry.plane_mm / 16), len(wide)))
         data, reach = (np.stack([a[planes].mean(0) for planes in slabs]) for a in (emission, outline.reach_mm))
         sides = np.interp(DIRECTIONS_RAD, outline.angles_rad, reach.max(0), period=2 * np.pi)
-        imager = LinearImager(geometry, Support(tuple(sides.tolist())), max(3.0, geometry.bin_mm))
+        imager = LinearImager(geometry, Support(tuple(sides.tolist())), max(3.0, geometry.bin_mm), device)
         shape = replace(outline, reach_mm=reach)
         self.depth_mm, self.voxel_mm = shape.depth_mm(imager.grid), (math.inf, *[imager.grid.pixel_mm] * 2)
         paths = imager.project(shape.filled(imager.grid) * np.float32(WATER_PER_MM))

@@ -9,7 +9,7 @@ import torch
 
 from petgan.core.errors import PetganError
 from petgan.core.geometry import STILL, Array, Pose, SinogramGeometry
-from petgan.core.sinogram import Correction, ScanInfo, Sinogram
+from petgan.core.sinogram import PHYSICAL, ScanInfo, Sinogram, Statistics
 from petgan.operators.blur import blur, separable, smoothing_matrices
 from petgan.operators.planar import project
 
@@ -40,10 +40,11 @@ class Acquisition:
     @property
     def sinogram(self) -> Sinogram:
         """The raw counts with their exact corrections. It reconstructs to the activity's own units."""
-        applied = frozenset({Correction.RANDOMS, Correction.SCATTER, Correction.NORMALISATION, Correction.ATTENUATION})
-        info = ScanInfo(resolution_fwhm_mm=self.protocol.psf_fwhm_mm, corrections=applied)
+        info = ScanInfo(resolution_fwhm_mm=self.protocol.psf_fwhm_mm, corrections=frozenset(PHYSICAL))
         multiplier = 1 / (np.float32(self.sensitivity) * self.survival)
-        return Sinogram(self.prompts, self.protocol.geometry, info, multiplier, self.background)
+        return Sinogram(
+            self.prompts, self.protocol.geometry, info, multiplier, self.background, STILL, Statistics.POISSON
+        )
 
     @property
     def corrected(self) -> Sinogram:

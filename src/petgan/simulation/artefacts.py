@@ -1,37 +1,38 @@
-"""`petgan simulate-artefacts`: noise, motion, cold regions and attenuation, for every case of a sweep."""
+"""Noise, motion, cold regions and attenuation, for every case of a sweep. An image is changed and then scanned."""
 
 from __future__ import annotations
 
-import itertools
-import re
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from petgan.core.progress import Progress
-from petgan.core.sinogram import Sinogram
+import numpy as np
+
+from petgan.core.data import SCALE
+from petgan.core.errors import PetganError
+from petgan.core.geometry import Array
+from petgan.core.image import Image, to_patient
+from petgan.core.progress import Progress, part
+from petgan.core.sinogram import Correction, ScanInfo, Sinogram, Statistics
 from petgan.io.atomic import check_folder, output_folder
+from petgan.io.images.registry import is_image
 from petgan.io.nifti import write_nifti
 from petgan.io.preview import write_preview
 from petgan.io.scans.stir import write_stir
-from petgan.operators.rigid import Move
-from petgan.simulation.artefact_cases import Case, Outcome
-from petgan.simulation.artefacts_from_image import ImageSource
-from petgan.simulation.artefacts_from_sinogram import SinogramSource
+from petgan.recon.grid import choose_grid
+from petgan.simulation.acquisition import Protocol
+from petgan.simulation.brain import brain
+from petgan.simulation.cases import Case, Outcome, sweep
+from petgan.simulation.defects import cut_cavities, cut_wedge
+from petgan.simulation.degrade import SinogramSource, poisson
+from petgan.simulation.files import PREVIEW, SINOGRAM, TRUTH, write_raw, write_record
 from petgan.simulation.settings import ArtefactOptions
-from petgan.simulation.sources import PREVIEW, RAW, SINOGRAM, TRUTH, built_in, write_raw, write_record
+from petgan.simulation.sources import Placed, built_in, place_image, set_up_for
+from petgan.simulation.subjects import ROOM_MM, from_images, nema
 
-USUAL_MOTION_SHARE = 0.3
-_MOVED = "moved.nii.gz"
-_IMAGE_NAME = re.compile(
-    r"\.(nii|nii\.gz|hv|ahv|h33|i33|v|v\.hdr|img|img\.gz|mha|mhd|nrrd|nhdr|dcm|ima)$", re.IGNORECASE
-)
-
-
-@dataclass(frozen=True)
-class _Named:
-    folder: str
-    case: Case
+_RECORD = "manifest.json"
 
 
 def simulate_artefacts(
@@ -42,58 +43,20 @@ def simulate_artefacts(
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """`source` is an image, a sinogram, "brain" or "nema". Returns what `manifest.json` holds."""
-    out, path = Path(out), Path(source)
+    out, path, cases, entries = Path(out), Path(source), list(sweep(options)), []
     check_folder(out, overwrite)
     if (path / SINOGRAM).is_file() and not built_in(source):
         path /= SINOGRAM
-    named = _cases(options)
-    is_image = built_in(source) or path.is_dir() or _IMAGE_NAME.search(path.name)
-    maker = ImageSource(source, options) if is_image else SinogramSource(path, options)
-    entries = []
-    stale = [SINOGRAM, "sinogram.s", TRUTH, PREVIEW, _MOVED, *RAW]
-    stale += [f"{item.folder}/{name}" for item in named for name in stale if item.folder != "."]
-    with output_folder(out, overwrite, stale=stale, inputs=maker.files) as staging:
-        for item in named:
-            outcome = maker.make(item.case)
-            (staging / item.folder).mkdir(exist_ok=True)
-            _write(staging / item.folder, outcome)
-            entries.append({"folder": item.folder, **_asked(item.case, options), **outcome.facts})
-            if progress:
-                progress(len(entries) / len(named))
-        record = {"source": path.name, "seed": options.seed, "cases": entries, "notes": list(maker.notes)}
-        write_record(staging / "manifest.json", record)
-    return record
-
-
-def _cases(options: ArtefactOptions) -> list[_Named]:
-    """Folders are named after the values that differ between cases."""
-    sweeps: dict[str, Any] = {name: getattr(options, name) for name in ("counts", "motion", "cavities", "wedge")}
-    sweeps = {name: tuple(dict.fromkeys(values)) for name, values in sweeps.items()}
-    named = []
-    for values in itertools.product(*(listed or [None] for listed in sweeps.values())):
-        counts, turns, cavities, wedge = values
-        moves = [Move((0.0, 0.0, degrees)) for degrees in turns or () if degrees]
-        moves += [Move((a, b, c), (x, y, z)) for a, b, c, x, y, z in options.rigid]
-        away = options.motion_share or (len(moves) / (len(moves) + 1) if options.as_frames else USUAL_MOTION_SHARE)
-        shares = (1 - away, *[away / len(moves)] * len(moves)) if moves else (1.0,)
-        words = [f"{name}_{_spelled(v)}" for name, v in zip(sweeps, values, strict=True) if len(sweeps[name]) > 1]
-        case = Case(
-            counts, (Move(), *moves), shares, len(turns or ()) - (turns or ()).count(0), cavities or 0, wedge or 0
-        )
-        named.append(_Named("_".join(words) or ".", case))
-    return named
-
-
-def _spelled(value: float | tuple[float, ...]) -> str:
-    return "+".join(f"{number:.14g}" for number in (value if isinstance(value, tuple) else (value,)))
-
-
-def _asked(case: Case, options: ArtefactOptions) -> dict[str, Any]:
-    poses = [
-        {"share": round(share, 6), "degrees": move.degrees, "shift_mm": move.shift_mm}
-        for move, share in zip(case.moves, case.shares, strict=True)
-    ]
-    return {"counts": case.counts, "poses": poses, "as_frames": options.as_frames, "attenuated": options.attenuate}
+    maker = _ImageSource(source, options) if built_in(source) or is_image(path) else SinogramSource(path, options)
+    with output_folder(out, overwrite, record=_RECORD, inputs=maker.files) as staging:
+        for number, case in enumerate(cases, 1):
+            outcome = maker.make(case)
+            _write(staging / case.folder, outcome)
+            poses = [{"share": round(s, 6), **vars(move)} for move, s in zip(case.moves, case.shares, strict=True)]
+            asked = {"counts": case.counts, "poses": poses, "as_frames": options.as_frames}
+            entries.append({"folder": case.folder, **asked, "attenuated": options.attenuate, **outcome.facts})
+            part(progress, 0, 1)(number / len(cases))
+        return write_record(staging / _RECORD, path, options.subject, maker.notes, seed=options.seed, cases=entries)
 
 
 def _write(folder: Path, outcome: Outcome) -> None:
@@ -104,11 +67,92 @@ def _write(folder: Path, outcome: Outcome) -> None:
         scales.append(1.0 if frame.multiplier is None else frame.multiplier.item())
         return replace(frame, multiplier=None)
 
+    folder.mkdir(exist_ok=True)
     write_stir(folder / SINOGRAM, map(stored, outcome.frames), scales)
     for raw in outcome.raw:
-        write_raw(folder, raw, prompts=raw.values, background=raw.background, norm=raw.multiplier)
+        write_raw(folder, raw, background=raw.background, norm=raw.multiplier)
     if outcome.truth is not None:
         write_nifti(folder / TRUTH, outcome.truth)
         write_preview(folder / PREVIEW, outcome.moved or outcome.truth, "The activity over the scan")
     if outcome.moved is not None:
-        write_nifti(folder / _MOVED, outcome.moved)
+        write_nifti(folder / "moved.nii.gz", outcome.moved)
+
+
+class _ImageSource:
+    def __init__(self, source: str | Path, options: ArtefactOptions) -> None:
+        self.options = options
+        if name := built_in(source):
+            self.placed = self._built_in(name)
+        else:
+            self.placed = place_image(Path(source), options, options.attenuate)
+        self.files, self.notes = self.placed.files, self.placed.notes
+
+    def _built_in(self, name: str) -> Placed:
+        if self.options.mu_map:
+            raise PetganError(f"`mu_map`: '{name}' has its own attenuation map. Leave it out.")
+        setup = set_up_for(name, self.options.scanner)
+        extra = 2 * math.ceil(ROOM_MM / setup.geometry.plane_mm) * bool(self.options.rigid)
+        longer = replace(setup.geometry, planes=setup.geometry.planes + extra)
+        anatomy_rng = np.random.default_rng(self.options.seed).spawn(1)[0]
+        activity, mu = (nema(longer) if name == "nema" else brain(longer, anatomy_rng).subject()).images()
+        return Placed(activity, mu if self.options.attenuate else replace(mu, values=0 * mu.values), setup)
+
+    def make(self, case: Case) -> Outcome:
+        placed, attenuate, geometry = self.placed, self.options.attenuate, self.placed.setup.geometry
+        _, noise_rng, cavity_rng, wedge_rng = np.random.default_rng(self.options.seed).spawn(4)
+        activity, facts = self._with_defects(case, cavity_rng, wedge_rng)
+        subjects = from_images(activity, placed.mu_per_mm, geometry, case.moves)
+        unmoved = next(subjects)
+        expected, mean = [], np.zeros_like(unmoved.activity)
+        for subject, share in zip(chain([unmoved], subjects), case.shares, strict=True):
+            scan = subject.scan(Protocol(geometry, placed.setup.psf_fwhm_mm), noise_rng, attenuate)
+            expected.append(scan.expected_trues)
+            mean += share * subject.activity
+        info = placed.setup.describe(scan.sinogram.info, placed.centre_lps_mm)
+        if attenuate:
+            info = replace(info, corrections=info.corrections - {Correction.ATTENUATION})
+        frames = self._frames(case, expected, info, noise_rng)
+        if case.counts:
+            facts |= {"noise": "poisson", "counts_written": round(sum(f.values.sum(dtype=np.float64) for f in frames))}
+        grid = choose_grid(frames[:1])
+        truth, moved = (
+            to_patient(unmoved.on_grid(grid, volume), grid.pixel_mm, geometry.plane_mm, info)
+            for volume in (unmoved.activity, mean)
+        )
+        return Outcome(frames, facts, truth, moved if len(case.moves) > 1 else None)
+
+    def _frames(self, case: Case, expected: list[Array], info: ScanInfo, rng: np.random.Generator) -> list[Sinogram]:
+        """A frame for each pose's noise-free scan, or one for their weighted sum, with any noise."""
+        geometry, shares = self.placed.setup.geometry, case.shares
+        mixed = np.tensordot(np.array(shares, np.float32), expected, 1)
+        if not (total := float(mixed.sum(dtype=np.float64))) > 0:
+            raise PetganError("No activity is left in the scanner's field. Give smaller moves or more `planes`.")
+        if self.options.as_frames:
+            frames = [Sinogram(lines, geometry, case.frame_info(info, n)) for n, lines in enumerate(expected)]
+        else:
+            frames, shares = [Sinogram(mixed, geometry, info)], (1.0,)
+        if case.counts is None:
+            return frames
+        scales = [share * case.counts / total for share in shares]
+        return [
+            replace(frame, values=poisson(frame.values, scale, rng), statistics=Statistics.POISSON).scaled(
+                1 / scale, SCALE
+            )
+            for frame, scale in zip(frames, scales, strict=True)
+        ]
+
+    def _with_defects(
+        self, case: Case, cavity_rng: np.random.Generator, wedge_rng: np.random.Generator
+    ) -> tuple[Image, dict[str, Any]]:
+        activity, geometry = self.placed.activity, self.placed.setup.geometry
+        facts: dict[str, Any] = {}
+        half_length_mm, centre = geometry.planes * geometry.plane_mm / 2, np.array(self.placed.centre_lps_mm)
+        if case.wedge_deg:
+            activity, wedge = cut_wedge(activity, case.wedge_deg, half_length_mm, wedge_rng)
+            facts["wedge"] = vars(wedge) | {"apex_lp_mm": (centre[:2] + wedge.apex_lp_mm).round(2).tolist()}
+        if case.cavities:
+            activity, balls = cut_cavities(activity, case.cavities, self.options.cavity_mm, half_length_mm, cavity_rng)
+            facts["cavities"] = [
+                vars(b) | {"centre_lps_mm": (centre + b.centre_lps_mm).round(2).tolist()} for b in balls
+            ]
+        return activity, facts

@@ -134,7 +134,7 @@ def _add_lesions(
     indices = 3 * np.argwhere((coarse == Tissue.GREY) | (coarse == Tissue.WHITE))
     points = indices[:, ::-1] @ affine[:3, :3].T + affine[:3, 3]
     scanned = np.abs(points[:, 2]) <= max(half_length_mm - 8, min(half_length_mm, 2))
-    balls = scatter_balls(rng.permutation(points[scanned]), rng.uniform(6, 16, count).round(1), "--lesions")
+    balls = scatter_balls(rng.permutation(points[scanned]), rng.uniform(6, 16, count).round(1), "lesions")
     for ball in balls:
         box, depth_mm = ball_depth(ball, labels.shape, affine)
         labels[box][(depth_mm > 0) & np.isin(labels[box], (Tissue.CSF, Tissue.GREY, Tissue.WHITE))] = _LESION
@@ -148,7 +148,9 @@ def scatter_balls(points_lps_mm: Coordinates, diameters_mm: Coordinates, option:
     for diameter in diameters_mm.tolist():
         free = clearance_mm > diameter / 2 + 6
         if not free.any():
-            raise PetganError(f"{option}: there is room for only {len(balls)} in the scanned activity. Ask for fewer.")
+            raise PetganError(
+                f"`{option}`: there is room for only {len(balls)} in the scanned activity. Ask for fewer."
+            )
         centre = points_lps_mm[free.argmax()]
         clearance_mm = np.minimum(clearance_mm, np.linalg.norm(points_lps_mm - centre, axis=1) - diameter / 2)
         x, y, z = centre.round(2).tolist()

@@ -38,7 +38,7 @@ def cut_cavities(
     """Empty balls in the active tissue. They are centred as near the middle plane as there is room for."""
     points = rng.permutation(_active_points(image, diameter_mm, half_length_mm))
     points = points[np.argsort(np.abs(points[:, 2]).round(), kind="stable")]
-    balls = scatter_balls(points, np.full(count, diameter_mm), "--cavities")
+    balls = scatter_balls(points, np.full(count, diameter_mm), "cavities")
     values = image.values.copy()
     for ball in balls:
         box, depth_mm = ball_depth(ball, values.shape, image.affine_lps)

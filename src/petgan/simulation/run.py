@@ -14,38 +14,26 @@ from petgan.core import nema_phantom
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid
 from petgan.core.image import to_patient
+from petgan.core.isotopes import F18, decay_factor
 from petgan.core.progress import Progress
 from petgan.core.sinogram import Correction, Sinogram
-from petgan.corrections.timing import decay_factor
-from petgan.io.atomic import check_folder, output_folder
+from petgan.io.atomic import check_folder, output_folder, read_json
 from petgan.io.images.registry import read_labelled
-from petgan.io.images.stored import HALF_LIVES_S
 from petgan.io.nifti import NiftiWriter, nifti_series, write_nifti
 from petgan.io.preview import write_preview
 from petgan.io.scans.frames import parse_frames
 from petgan.io.scans.stir import write_stir
-from petgan.recon.methods import choose_grid
+from petgan.recon.grid import choose_grid
 from petgan.simulation import kinetics
 from petgan.simulation.acquisition import Acquisition, Protocol
 from petgan.simulation.brain import brain
-from petgan.simulation.settings import TRUES_PER_PLANE, BrainSettings, NemaSettings, SimulateOptions
-from petgan.simulation.sources import (
-    PREVIEW,
-    RAW,
-    SINOGRAM,
-    TRUTH,
-    Setup,
-    built_in,
-    place_image,
-    set_up_for,
-    write_raw,
-    write_record,
-)
+from petgan.simulation.files import PREVIEW, SINOGRAM, TRUTH, write_raw, write_record
+from petgan.simulation.settings import TRUES_PER_PLANE, NemaSettings, SimulateOptions
+from petgan.simulation.sources import Setup, built_in, place_image, set_up_for
 from petgan.simulation.subjects import Subject, from_images, nema
 
-F18_HALF_LIFE_S = HALF_LIVES_S["F-18"]
-MOST_FRAMES = 200
-_MU_MAP = "mu_map.nii.gz"
+MOST_FRAMES, MOST_HOURS = 200, 6
+_RECORD, _MU_MAP = "simulation.json", "mu_map.nii.gz"
 Window = tuple[float, float]  # seconds after injection
 
 
@@ -73,45 +61,43 @@ def simulate(
     windows = _windows(options.frames)
     anatomy_rng, noise_rng = np.random.default_rng(options.seed).spawn(2)
     scene = _scene(source, options, anatomy_rng)
-    with output_folder(out, overwrite, stale=(*RAW, _MU_MAP), inputs=scene.files) as folder:
+    with output_folder(out, overwrite, record=_RECORD, inputs=scene.files, unlisted=_unlisted) as folder:
         frames: list[dict[str, Any]] = []
         with nifti_series(folder / TRUTH, len(windows)) as truths:
             scans = _scans(scene, windows, options, noise_rng, folder, truths, frames, progress)
             write_stir(folder / SINOGRAM, scans)
-        record = {
-            "source": Path(source).name,
-            "options": options,
-            "geometry": scene.setup.geometry,
-            "psf_fwhm_mm": scene.setup.psf_fwhm_mm,
-            **scene.facts,
-            "frames": frames,
-            "notes": scene.notes,
-        }
-        write_record(folder / "simulation.json", record)
-    return record
+        facts = {"geometry": scene.setup.geometry, "psf_fwhm_mm": scene.setup.psf_fwhm_mm, **scene.facts}
+        return write_record(
+            folder / _RECORD, Path(source), options.subject, scene.notes, options=options, **facts, frames=frames
+        )
+
+
+def _unlisted(folder: Path) -> list[str]:
+    """The files of a record that lists none, as its options imply."""
+    if not isinstance(asked := read_json(folder / _RECORD).get("options"), dict):
+        return []
+    stacks = ["sinogram", *["prompts", "background", "norm", "acf"] * bool(asked.get("raw"))]
+    images = [TRUTH, PREVIEW, *[_MU_MAP] * bool(asked.get("attenuation"))]
+    return [_RECORD, *images, *(f"{name}.{end}" for name in stacks for end in ("hs", "s"))]
 
 
 def _windows(spec: str | None) -> list[Window | None]:
     if spec is None:
         return [None]
     windows = parse_frames(spec, 60 * kinetics.STATIC_FRAME_MIN[1])
-    if len(windows) > MOST_FRAMES or max(end for _, end in windows) > 6 * 3600:
-        raise PetganError(f"--frames: a simulation has at most {MOST_FRAMES} frames, within 6 hours. Give fewer.")
+    if len(windows) > MOST_FRAMES or max(end for _, end in windows) > 3600 * MOST_HOURS:
+        raise PetganError(f"`frames`: a simulation has at most {MOST_FRAMES}, within {MOST_HOURS} hours. Give fewer.")
     return [*windows]
 
 
 def _scene(source: str | Path, options: SimulateOptions, rng: np.random.Generator) -> _Scene:
     kind = built_in(source) or "IMAGE"
-    for owner, flags, given in (
-        ("brain", "--labels, --frames and the options for anatomy", options.labels or options.frames),
-        ("brain", "the options for anatomy and lesions", options.brain != BrainSettings()),
-        ("nema", "the phantom's activities", options.nema != NemaSettings()),
-        ("IMAGE", "--mu-map and --frame", options.mu_map or options.frame),
-    ):
-        if given and kind != owner:
-            raise PetganError(f"{source}: {flags} belong to 'simulate {owner}'. Leave them out.")
+    owned = {"brain": {"labels", "frames", *options.brain.given()}, "nema": {*options.nema.given()}}
+    for owner, names in (owned | {"IMAGE": {"mu_map", "frame"}}).items():
+        if kind != owner and (stray := ", ".join(f"`{name}`" for name in options.given() if name in names)):
+            raise PetganError(f"{source}: some options belong to 'simulate {owner}'. Leave out {stray}.")
     if kind == "IMAGE":
-        placed = place_image(Path(source), options.frame, options.mu_map, options.attenuation, options.scanner)
+        placed = place_image(Path(source), options, options.attenuation)
         (subject,) = from_images(placed.activity, placed.mu_per_mm, placed.setup.geometry)
         return _Scene(
             placed.setup, lambda _: subject, centre_lps_mm=placed.centre_lps_mm, files=placed.files, notes=placed.notes
@@ -121,9 +107,10 @@ def _scene(source: str | Path, options: SimulateOptions, rng: np.random.Generato
 
 
 def _nema_scene(setup: Setup, fill: NemaSettings) -> _Scene:
-    rows = zip(nema_phantom.SPHERE_DIAMETERS_MM, nema_phantom.sphere_centres_mm().round(2), fill.spheres, strict=True)
+    levels = fill.activities
+    rows = zip(nema_phantom.SPHERE_DIAMETERS_MM, nema_phantom.sphere_centres_mm().round(2), levels, strict=True)
     spheres = [{"diameter_mm": d, "centre_lps_mm": (u + 0, 0 - v, 0.0), "activity": a} for d, (u, v), a in rows]
-    return _Scene(setup, lambda _: nema(setup.geometry, fill.spheres, fill.background), facts={"spheres": spheres})
+    return _Scene(setup, lambda _: nema(setup.geometry, levels, fill.background), facts={"spheres": spheres})
 
 
 def _brain_scene(setup: Setup, options: SimulateOptions, rng: np.random.Generator) -> _Scene:
@@ -148,7 +135,7 @@ def _trues(scene: _Scene, windows: list[Window | None], options: SimulateOptions
     if not options.noise:
         return [None] * len(windows)
     weights = [
-        scene.total(w) * (w[1] - w[0]) / decay_factor(w[0], w[1] - w[0], F18_HALF_LIFE_S) if w else 1.0 for w in windows
+        scene.total(w) * (w[1] - w[0]) / decay_factor(w[0], w[1] - w[0], F18.half_life_s) if w else 1.0 for w in windows
     ]
     counts = options.counts or TRUES_PER_PLANE * scene.setup.geometry.planes
     return [counts * weight / (math.fsum(weights) or 1) for weight in weights]
@@ -195,9 +182,9 @@ def _described(sinogram: Sinogram, scene: _Scene, window: Window | None) -> Sino
             info,
             frame_start_s=start_s,
             duration_s=duration_s,
-            isotope="F-18",
+            isotope=F18.name,
             tracer="FDG",
-            half_life_s=F18_HALF_LIFE_S,
+            half_life_s=F18.half_life_s,
             corrections=info.corrections | {Correction.DECAY, Correction.FRAME_LENGTH},
         )
     return replace(sinogram, info=info)
@@ -210,7 +197,5 @@ def _write_extras(
         per_cm, info = 10 * subject.on_grid(grid, subject.mu_per_mm), replace(like.info, units="1/cm")
         write_nifti(folder / _MU_MAP, to_patient(per_cm, grid.pixel_mm, like.geometry.plane_mm, info))
     if options.raw:
-        norm = np.full_like(scan.prompts, 1 / scan.sensitivity)
-        write_raw(
-            folder, like, prompts=scan.prompts, background=scan.background, norm=norm, acf=np.reciprocal(scan.survival)
-        )
+        prompts, norm = replace(scan.sinogram, info=like.info), np.full_like(scan.prompts, 1 / scan.sensitivity)
+        write_raw(folder, prompts, background=scan.background, norm=norm, acf=1 / scan.survival)

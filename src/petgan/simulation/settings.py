@@ -4,181 +4,178 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from petgan.core.errors import PetganError
+from petgan.core.options import Options, option
 
 TRUES_PER_PLANE = 400_000
-MOST_COUNTS = 1e13
+MOST_COUNTS = 10**13
 MOST_CASES = 200
+_SUFFIXES = {"k": 1e3, "m": 1e6, "g": 1e9}
 
 
-def require(option: str, value: float | None, low: float, high: float = math.inf) -> None:
-    """Refuse a value outside its range, and NaN."""
-    if value is not None and not (low <= value <= high and math.isfinite(value)):
-        wanted = f"{low:g} or more" if high == math.inf else f"{low:g} to {high:g}"
-        raise PetganError(f"{option}: {value:g} is out of range. Give {wanted}.")
+def parse_numbers(name: str, text: str) -> tuple[float, ...]:
+    """A list separated by commas, semicolons or spaces. Counts may have k, M or G after them."""
+    if name == "counts" and re.search(r"\d[, ]0\d\d\b|^\s*\d{1,3}([, ]\d{3})+\s*$", text):
+        raise PetganError(f"`counts`: '{text}' could be one number or a list. Write numbers like 2e6 or 2M.")
+    numbers = []
+    for word in re.findall(r"[^,;\s]+", text) or [text]:
+        bare = word.lower().replace("\u2212", "-").removesuffix("\u00b0")
+        scale = _SUFFIXES.get(bare[-1:]) if name == "counts" else None
+        try:
+            numbers.append(float(bare[:-1]) * scale if scale else float(bare))
+        except ValueError:
+            raise PetganError(f"`{name}`: '{word}' is not a number. Write numbers like 5, 2.5 or 2e6.") from None
+    return tuple(numbers)
+
+
+def _parse_total(text: str) -> float:
+    total, *more = parse_numbers("counts", text)
+    if more:
+        raise PetganError("`counts`: simulate makes one scan. For a sweep, use simulate-artefacts.")
+    return total
+
+
+def _parse_motion(text: str) -> tuple[tuple[float, ...], ...]:
+    cases = re.findall(r"[^,;\s]+", re.sub(r"(?<=\d)\s*\+\s+", "+", text)) or [text]
+    return tuple(parse_numbers("motion", re.sub(r"(?<=[\d.])\+", ",", case)) for case in cases)
+
+
+def _parse_move(text: str) -> tuple[tuple[float, ...]]:
+    return (parse_numbers("rigid", text),)
+
+
+def _listed(name: str, text: str, metavar: str, low: float, high: float, **more: Any) -> Any:
+    return option((), f"--{name}", text, metavar, low=low, high=high, **{"parse": partial(parse_numbers, name)} | more)
+
+
+_brain, _nema, _scanner = (partial(option, panel=title) for title in ("Brain", "NEMA phantom", "Scanner"))
 
 
 class Orientation(StrEnum):
-    """Which slices of the head the scanner's planes show."""
-
     AXIAL = "axial"
     CORONAL = "coronal"
     SAGITTAL = "sagittal"
 
 
 @dataclass(frozen=True)
-class BrainSettings:
-    grey_white: float = 4.0
-    lesions: int = 0
-    lesion_ratio: float = 2.0  # to grey matter
-    orientation: Orientation = Orientation.AXIAL
-    level_mm: float = 0.0  # of the middle plane, from the middle of the brain
-
-    def __post_init__(self) -> None:
-        require("--grey-white", self.grey_white, 0.01, 100)
-        require("--lesions", self.lesions, 0, 200)
-        require("--lesion-ratio", self.lesion_ratio, 0, 1000)
-        require("--level", self.level_mm, -80, 80)
+class BrainSettings(Options):
+    grey_white: float = _brain(4.0, "--grey-white", "Grey over white matter.", "RATIO", low=0.01, high=100)
+    lesions: int = _brain(0, "--lesions", "Random lesions of 6 to 16 mm.", "N", low=0, high=200)
+    lesion_ratio: float = _brain(2.0, "--lesion-ratio", "Lesions over grey matter.", "RATIO", low=0, high=1000)
+    orientation: Orientation = _brain(Orientation.AXIAL, "--orientation", "Which slices the planes show.")
+    level_mm: float = _brain(0.0, "--level", "The middle plane, from the brain's middle.", "MM", low=-80, high=80)
 
 
 @dataclass(frozen=True)
-class NemaSettings:
-    spheres: tuple[float, ...] = (8.0, 8.0, 8.0, 8.0, 0.0, 0.0)  # activities, from small to large
-    background: float = 1.0
+class NemaSettings(Options):
+    spheres: tuple[float, ...] = _listed(
+        "spheres", "Six activities, from small to large.", "LIST", 0, 1e12, panel="NEMA phantom"
+    )
+    background: float = _nema(1.0, "--background-activity", "The background's activity.", "A", low=0, high=1e12)
+    ratio: float | None = _nema(None, "--ratio", "Hot spheres over background. Default: 8.", "R", low=0, high=1e6)
+    cold: int | None = _nema(None, "--cold", "How many of the largest are cold. Default: 2.", "N", low=0, high=6)
 
     def __post_init__(self) -> None:
-        if len(self.spheres) != 6:
-            raise PetganError("--spheres: the phantom has six. Give six activities, such as 8,8,8,8,0,0.")
-        for activity in self.spheres:
-            require("--spheres", activity, 0, 1e12)
-        require("--background-activity", self.background, 0, 1e12)
+        super().__post_init__()
+        if self.spheres and (self.ratio, self.cold) != (None, None):
+            raise PetganError("`spheres` gives every activity already. Leave out `ratio` and `cold`.")
+        if len(self.activities) != 6 or not (self.spheres or self.background):
+            raise PetganError("`spheres`: the phantom has six. Give six activities, such as 8,8,8,8,0,0.")
+
+    @property
+    def activities(self) -> tuple[float, ...]:
+        ratio, cold = 8.0 if self.ratio is None else self.ratio, 2 if self.cold is None else self.cold
+        return self.spheres or (ratio * self.background,) * (6 - cold) + (0.0,) * cold
 
 
 @dataclass(frozen=True)
-class ScannerSettings:
+class ScannerSettings(Options):
     """None takes the figure from the scanner table."""
 
-    scanner: str = "horizon"
-    planes: int | None = None
-    views: int | None = None
-    bins: int | None = None
-    bin_mm: float | None = None
-    plane_mm: float | None = None
-    psf_fwhm_mm: float | None = None
-    arc_corrected: bool = True
-
-    def __post_init__(self) -> None:
-        require("--planes", self.planes, 1, 1000)
-        require("--views", self.views, 8, 1024)
-        require("--bins", self.bins, 16, 1024)
-        require("--bin-size", self.bin_mm, 0.2, 20)
-        require("--plane-spacing", self.plane_mm, 0.2, 20)
-        require("--psf-fwhm", self.psf_fwhm_mm, 0, 30)
+    scanner: str = _scanner("horizon", "--scanner", "mct, mmr, vision, ... It gives the defaults below.", "NAME")
+    planes: int | None = _scanner(None, "--planes", "An image gets no more than it fills.", "N", low=1, high=1000)
+    views: int | None = _scanner(None, "--views", "Over half a rotation.", "N", low=8, high=1024)
+    bins: int | None = _scanner(None, "--bins", "In each view.", "N", low=16, high=1024)
+    bin_mm: float | None = _scanner(None, "--bin-size", "At the centre.", "MM", low=0.2, high=20)
+    plane_mm: float | None = _scanner(None, "--plane-spacing", "Half the ring spacing.", "MM", low=0.2, high=20)
+    psf_fwhm_mm: float | None = _scanner(None, "--psf-fwhm", "Gaussian blur; 0 for none.", "MM", low=0, high=30)
+    arc_corrected: bool = _scanner(True, "--arc-corrected/--not-arc-corrected", "Whether bins are evenly spaced.")
 
 
-@dataclass(frozen=True)
-class SimulateOptions:
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(Options):
+    """What both simulation commands take."""
+
     scanner: ScannerSettings = ScannerSettings()
+    mu_map: Path | None = option(None, "--mu-map", "A map or CT. Default: water inside the outline.", "IMAGE")
+    frame: str | None = option(None, "--frame", "Of an image with several: one, from 1, or their mean.", "N|mean")
+    subject: str | None = option(None, "--subject", "Record this name, and no input file's.", "NAME")
+    seed: int = option(0, "--seed", "The same seed gives the same bytes.", "N", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulateOptions(SourceOptions):
     brain: BrainSettings = BrainSettings()
     nema: NemaSettings = NemaSettings()
-    labels: Path | None = None
-    mu_map: Path | None = None  # for an activity image; None fills its outline with water
-    frame: str | None = None  # of an activity image that has several
-    frames: str | None = None  # a dynamic brain's schedule, from the injection
-    counts: float | None = None  # expected trues in all planes and frames; None is `TRUES_PER_PLANE` in each plane
-    noise: bool = True
-    attenuation: bool = True
-    randoms: float = 0.3  # over trues
-    scatter: float = 0.25  # over trues plus scatter
-    raw: bool = False
-    seed: int = 0
+    labels: Path | None = _brain(None, "--labels", "A label map numbered as BrainWeb's.", "IMAGE")
+    frames: str | None = _brain(None, "--frames", "A dynamic scan, such as 6x10s,4x1min,11x5min.", "SPEC")
+    counts: float | None = option(
+        None, "--counts", "All trues, as 20M. Default: 400k a plane.", "N", low=1, high=MOST_COUNTS, parse=_parse_total
+    )
+    noise: bool = option(True, "--noise/--no-noise", "Poisson noise.")
+    attenuation: bool = option(True, "--attenuation/--no-attenuation", "Attenuate, and then correct.")
+    randoms: float = option(0.3, "--randoms", "Randoms over trues.", "RATIO", low=0, high=100)
+    scatter: float = option(0.25, "--scatter", "Scatter over trues plus scatter.", "FRACTION", low=0, high=0.9)
+    raw: bool = option(False, "--raw", "Also write the prompts and their corrections.")
 
     def __post_init__(self) -> None:
-        require("--counts", self.counts, 1, MOST_COUNTS)
-        require("--randoms", self.randoms, 0, 100)
-        require("--scatter", self.scatter, 0, 0.9)
-        require("--seed", self.seed, 0)
+        super().__post_init__()
         if self.counts and not self.noise:
-            raise PetganError("--counts sets the noise, and --no-noise removes it. Give one of them.")
+            raise PetganError("`counts` sets the noise, and `noise=False` removes it. Give one of them.")
         if self.raw and self.frames:
-            raise PetganError("--raw writes one frame. Leave out --frames, or --raw.")
+            raise PetganError("`raw` writes one frame. Leave out `frames`, or `raw`.")
         if self.mu_map and not self.attenuation:
-            raise PetganError("--mu-map has no use with --no-attenuation. Give one of them.")
+            raise PetganError("`mu_map` has no use with `attenuation=False`. Give one of them.")
 
 
-@dataclass(frozen=True)
-class ArtefactOptions:
-    """Each tuple lists the values of a sweep, and every combination is made."""
+@dataclass(frozen=True, kw_only=True)
+class ArtefactOptions(SourceOptions):
+    """`counts`, `motion`, `cavities` and `wedge` list the values of a sweep, and every combination is made."""
 
-    counts: tuple[float, ...] = ()
-    motion: tuple[tuple[float, ...], ...] = ()  # for each case, the turns in degrees that share `motion_share`
-    cavities: tuple[int, ...] = ()
-    wedge: tuple[float, ...] = ()  # degrees
-    rigid: tuple[tuple[float, ...], ...] = ()  # further poses in every case: three turns and three shifts, in LPS
-    motion_share: float | None = None  # of the scan, away from the reference pose; None: 0.3, or equal frames
-    as_frames: bool = False
-    cavity_mm: float = 12.0
-    attenuate: bool = False
-    mu_map: Path | None = None
-    frame: str | None = None
-    scanner: ScannerSettings = ScannerSettings()
-    seed: int = 0
+    counts: tuple[float, ...] = _listed("counts", "Poisson noise at this total, or thinning.", "N", 1, MOST_COUNTS)
+    motion: tuple[tuple[float, ...], ...] = _listed(
+        "motion", "Add a copy rotated about the axis. 2+5+10 adds three.", "DEGREES", -180, 180, parse=_parse_motion
+    )
+    rigid: tuple[tuple[float, ...], ...] = _listed(
+        "rigid", "Add a moved copy: degrees and mm in LPS. May repeat.", "RX,RY,RZ,X,Y,Z", -180, 180, parse=_parse_move
+    )
+    motion_share: float | None = option(
+        None, "--motion-share", "Of the scan, spent moved. Default: 0.3, or equal frames.", "SHARE", low=0.01, high=0.99
+    )
+    as_frames: bool = option(False, "--as-frames", "Write each pose as a frame, and not their sum.")
+    cavities: tuple[int, ...] = _listed("cavities", "Cut out this many cold balls. Needs an image.", "N", 0, 200)
+    cavity_mm: float = option(12.0, "--cavity-size", "Their diameter.", "MM", low=2, high=100)
+    wedge: tuple[float, ...] = _listed("wedge", "Cut out a cold sector. Needs an image.", "DEGREES", 0, 180)
+    attenuate: bool = option(False, "--attenuate", "Attenuate, and leave it uncorrected.")
 
     def __post_init__(self) -> None:
-        turns = [degrees for case in self.motion for degrees in case]
-        for option, values, low, high in (
-            ("--counts", self.counts, 1, MOST_COUNTS),
-            ("--motion", turns, -180, 180),
-            ("--cavities", self.cavities, 0, 200),
-            ("--wedge", self.wedge, 0, 180),
-            ("--rigid", [value for move in self.rigid for value in move], -180, 180),
-            ("--motion-share", [self.motion_share], 0.01, 0.99),
-            ("--cavity-size", [self.cavity_mm], 2, 100),
-            ("--seed", [self.seed], 0, math.inf),
-        ):
-            for value in values:
-                require(option, value, low, high)
+        super().__post_init__()
         if any(len(move) != 6 for move in self.rigid):
-            raise PetganError("--rigid: give three turns in degrees and three shifts in mm, such as 5,0,3,2,0,-4.")
+            raise PetganError("`rigid`: give three rotations in degrees and three shifts in mm, as in 5,0,3,2,0,-4.")
         if (self.as_frames or self.motion_share) and not (self.motion or self.rigid):
-            raise PetganError("--as-frames and --motion-share need a move. Add --motion or --rigid.")
+            raise PetganError("`as_frames` and `motion_share` need a move. Add `motion` or `rigid`.")
         if self.mu_map and not self.attenuate:
-            raise PetganError("--mu-map is the map that --attenuate uses. Add --attenuate, or leave it out.")
+            raise PetganError("`mu_map` is the map that `attenuate` uses. Add `attenuate`, or leave it out.")
         sweeps = (self.counts, self.motion, self.cavities, self.wedge)
         if not (any(sweeps) or self.rigid or self.attenuate):
             raise PetganError(
-                "No artefact was asked for. Give --counts, --motion, --rigid, --cavities, --wedge or --attenuate."
+                "No artefact is given. Add `counts`, `motion`, `rigid`, `cavities`, `wedge` or `attenuate`."
             )
         if (cases := math.prod(len(values) or 1 for values in sweeps)) > MOST_CASES:
             raise PetganError(f"The lists make {cases} cases, past the limit of {MOST_CASES}. Split the sweep.")
-
-
-def parse_number(option: str, word: str) -> float:
-    """A number, perhaps with k, M or G after it."""
-    bare = word.strip().lower().replace("\u2212", "-").removesuffix("\u00b0")
-    scale = {"k": 1e3, "m": 1e6, "g": 1e9}.get(bare[-1:]) if option == "--counts" else None
-    try:
-        return float(bare[:-1]) * scale if scale else float(bare)
-    except ValueError:
-        raise PetganError(f"{option}: '{word.strip()}' is not a number. Write numbers like 5, 2.5 or 2e6.") from None
-
-
-def split_list(option: str, texts: Iterable[str]) -> list[str]:
-    """The items of lists separated by commas, semicolons or spaces."""
-    words = []
-    for text in texts:
-        if option == "--counts" and re.search(r"\d[, ]0\d\d\b|^\s*\d{1,3}([, ]\d{3})+\s*$", text):
-            raise PetganError(f"--counts: '{text}' could be one number or a list. Write numbers like 2e6 or 2M.")
-        if not (found := re.findall(r"[^,;\s]+", re.sub(r"(?<=\d)\s*\+\s+", "+", text))):
-            raise PetganError(f"{option}: is empty. Give a number.")
-        words += found
-    return words
-
-
-def parse_numbers(option: str, texts: Iterable[str]) -> tuple[float, ...]:
-    return tuple(parse_number(option, word) for word in split_list(option, texts))

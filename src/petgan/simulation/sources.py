@@ -1,32 +1,26 @@
-"""What the two simulation commands share: the scanner, users' images, and the record of a run."""
+"""What a simulation starts from: the scanner as it is asked for, and users' images placed in it."""
 
 from __future__ import annotations
 
-import json
 import math
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from petgan import __version__
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Array, SinogramGeometry
+from petgan.core.geometry import SinogramGeometry
 from petgan.core.image import Image
 from petgan.core.scanners import find_scanner
-from petgan.core.sinogram import ScanInfo, Sinogram
+from petgan.core.sinogram import ScanInfo
 from petgan.corrections.attenuation_map import to_per_cm
 from petgan.io.images.registry import read_labelled
-from petgan.io.scans.stir import write_stir
-from petgan.simulation.settings import ScannerSettings
+from petgan.simulation.settings import ScannerSettings, SourceOptions
 from petgan.simulation.subjects import water_map
 
-RECORD_VERSION = 1
-SINOGRAM, TRUTH, PREVIEW = "sinogram.hs", "truth.nii.gz", "preview.png"
-RAW = tuple(f"{name}.{suffix}" for name in ("prompts", "background", "norm", "acf") for suffix in ("hs", "s"))
 _RADIUS_MM = {"brain": 105, "nema": 150}
 _MOST_BINS = 150_000_000
+_MOST_BEYOND = 0.001  # of the activity, outside the field
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +40,11 @@ def set_up(settings: ScannerSettings, length_mm: float = math.inf) -> Setup:
     # STIR's FBP refuses a first view that is not at 0.
     geometry = replace(scanner.geometry(settings.arc_corrected), first_view_rad=0.0, **given)
     if given and not settings.arc_corrected:
-        raise PetganError("--not-arc-corrected takes the scanner's own sampling. Leave out --views, --bins and sizes.")
+        raise PetganError("`arc_corrected=False` takes the scanner's sampling. Leave out `views`, `bins` and sizes.")
     fitting = max(int(min(length_mm / geometry.plane_mm + 0.4, geometry.planes)), 1)
     geometry = replace(geometry, planes=settings.planes or fitting - 1 + fitting % 2)  # scanners have odd counts
     if math.prod(geometry.shape) > _MOST_BINS:
-        raise PetganError(f"The sinogram would pass the limit of {_MOST_BINS:,} bins. Give fewer --planes or --views.")
+        raise PetganError(f"The sinogram would pass the limit of {_MOST_BINS:,} bins. Give fewer `planes` or `views`.")
     psf_fwhm_mm = scanner.resolution_fwhm_mm if settings.psf_fwhm_mm is None else settings.psf_fwhm_mm
     return Setup(geometry, psf_fwhm_mm, None if given else scanner.name)
 
@@ -65,7 +59,7 @@ def set_up_for(name: str, settings: ScannerSettings) -> Setup:
     setup = set_up(settings)
     if setup.geometry.field_radius_mm < _RADIUS_MM[name]:
         field_mm = 2 * setup.geometry.field_radius_mm
-        raise PetganError(f"{name}: does not fit the scanner's field of {field_mm:.0f} mm. Give more or larger --bins.")
+        raise PetganError(f"{name}: does not fit the scanner's field of {field_mm:.0f} mm. Give more or larger `bins`.")
     return setup
 
 
@@ -89,21 +83,19 @@ def read_mu_map(path: Path) -> tuple[Image, tuple[Path, ...]]:
     return replace(labelled.image, values=converted[0], units="1/cm"), tuple(labelled.files)
 
 
-def place_image(
-    path: Path, frame: str | None, mu_map: Path | None, attenuating: bool, scanner: ScannerSettings
-) -> Placed:
+def place_image(path: Path, options: SourceOptions, attenuating: bool) -> Placed:
     """Put the middle of an activity image at the scanner's centre."""
-    labelled = read_labelled(path, frame=frame)
+    labelled, mu_map = read_labelled(path, frame=options.frame), options.mu_map
     image, files, notes = labelled.image, tuple(labelled.files), list(labelled.facts.notes)
     if image.units == "HU":
-        raise PetganError(f"{path}: is a CT. Give an activity image, and the CT with --mu-map.")
+        raise PetganError(f"{path}: is a CT. Give an activity image, and the CT as `mu_map`.")
     if not image.values.max() > 0:
         raise PetganError(f"{path}: holds no activity. Give an image with positive values.")
     if image.values.min() < 0:
         notes.append("Negative values were set to 0.")
     centre = image.affine_lps[:3] @ (*(np.array(image.values.shape[::-1]) - 1) / 2, 1)
     length_mm = len(image.values) * image.voxel_mm[0]
-    setup = set_up(scanner, length_mm)
+    setup = set_up(options.scanner, length_mm)
     scanned_mm = setup.geometry.planes * setup.geometry.plane_mm
     if length_mm > scanned_mm + 2 * setup.geometry.plane_mm:
         notes.append(f"The middle {scanned_mm:.0f} mm of the image's {length_mm:.0f} mm are scanned.")
@@ -119,10 +111,10 @@ def place_image(
         notes.append("Attenuation is that of water inside the activity's outline.")
     else:
         mu = replace(activity, values=np.zeros_like(activity.values))
-    if _share_beyond(activity, setup.geometry.field_radius_mm) > 0.001:
+    if _share_beyond(activity, setup.geometry.field_radius_mm) > _MOST_BEYOND:
         raise PetganError(
             f"{path}: its activity does not fit the scanner's field of {2 * setup.geometry.field_radius_mm:.0f} mm. "
-            "Check the voxel size, or give more --bins."
+            "Check the voxel size, or give more `bins`."
         )
     x, y, z = (centre.round(6) + 0.0).tolist()
     return Placed(activity, mu, setup, (x, y, z), files, tuple(notes))
@@ -141,23 +133,3 @@ def _check_overlap(path: Path, activity: Image, mu: Image) -> None:
     within = resample_like(mu, activity).values > 1e-4
     if activity.values[within].sum() < 0.5 * activity.values.sum():
         raise PetganError(f"{path}: most of the activity lies outside this map. Give one in the same coordinates.")
-
-
-def write_raw(folder: Path, like: Sinogram, **terms: Array | None) -> None:
-    """Write prompts, and the corrections that `reconstruct` takes with them, under the names in `RAW`."""
-    info = replace(like.info, corrections=frozenset())
-    for name, values in terms.items():
-        if values is not None:
-            write_stir(folder / f"{name}.hs", Sinogram(np.broadcast_to(values, like.values.shape), like.geometry, info))
-
-
-def write_record(path: Path, record: dict[str, Any]) -> None:
-    """JSON with no date and no folder names, so that the same run gives the same bytes anywhere."""
-
-    def plain(item: Any) -> Any:
-        if is_dataclass(item) and not isinstance(item, type):
-            return asdict(item)
-        return item.name if isinstance(item, Path) else item.item()
-
-    text = json.dumps({"version": RECORD_VERSION, "petgan": __version__, **record}, indent=2, default=plain)
-    path.write_text(text + "\n", encoding="utf-8", newline="\n")

@@ -20,6 +20,8 @@ from petgan.simulation.acquisition import Acquisition, Protocol, acquire
 
 MOST_VOXELS = 200_000_000
 SLICES_PER_PLANE = 2
+ROOM_MM = 40  # of anatomy past each end of the stack, for a move to bring in
+_BODY_SHARE = 0.03  # of the bright activity: what is fainter lies outside the body
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +69,7 @@ def fine_axes(
     if slices * math.prod(counts) > MOST_VOXELS:
         raise PetganError(
             f"The simulation would need {slices} x {counts[0]} x {counts[1]} voxels, past its limit of "
-            f"{MOST_VOXELS:,}. Give fewer --planes."
+            f"{MOST_VOXELS:,}. Give fewer `planes`."
         )
     z = centres_mm(slices, geometry.plane_mm / SLICES_PER_PLANE)
     return [z, *(centres_mm(count, pixel_mm) for count in counts)], pixel_mm
@@ -114,7 +116,7 @@ def water_map(activity: Image) -> Image:
 
     values, (_, dy, dx) = activity.values, activity.voxel_mm
     smooth = ndimage.uniform_filter(values, (1, 3, 3))
-    level = 0.03 * np.percentile(smooth[smooth > 0.01 * smooth.mean()], 90)
+    level = _BODY_SHARE * np.percentile(smooth[smooth > 0.01 * smooth.mean()], 90)
     rows, columns = (2 * round(6 / step) + 1 for step in (dy, dx))
     active = np.pad((values > level) & (smooth > level), ((0, 0), (rows, rows), (columns, columns)))
     closed = np.stack([ndimage.binary_fill_holes(p) for p in ndimage.maximum_filter(active, (1, rows, columns))])

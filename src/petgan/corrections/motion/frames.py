@@ -13,7 +13,7 @@ from scipy import ndimage
 from petgan.core.data import AttenuationMap
 from petgan.core.dead_bins import fill_gaps, reciprocal
 from petgan.core.errors import PetganError
-from petgan.core.geometry import FWHM_PER_SIGMA, Array, Coordinates, Grid, SinogramGeometry, centres_mm
+from petgan.core.geometry import FWHM_PER_SIGMA, Grid, SinogramGeometry, centres_mm
 from petgan.core.progress import Progress
 from petgan.core.sinogram import Correction, ScanInfo, Sinogram
 from petgan.corrections.motion.tracking import VOXEL_MM, Track, scanned, track
@@ -107,7 +107,7 @@ class _Sum:
 def follow(series: Series, reference: int | None, progress: Progress) -> Track:
     """The head's pose in every frame, from coarse FBP images."""
     geometry = series.geometry
-    imager = LinearImager(geometry, series.support, VOXEL_MM)
+    imager = LinearImager(geometry, series.support, VOXEL_MM, series.device)
     slices = centres_mm(max(int(geometry.planes * geometry.plane_mm / VOXEL_MM), 1), VOXEL_MM)
     sigma_mm = max(1.3 * _TRACKING_FWHM_MM / FWHM_PER_SIGMA, geometry.plane_mm / 2)
     pooling = np.exp(-0.5 * ((slices[:, None] - centres_mm(geometry.planes, geometry.plane_mm)) / sigma_mm) ** 2)
@@ -129,7 +129,7 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
     total, geometry = series.total, series.geometry
     if len(motion.poses) == 1:
         return total
-    imager = LinearImager(geometry, series.support, geometry.bin_mm)
+    imager = LinearImager(geometry, series.support, geometry.bin_mm, series.device)
     attenuation = attenuation and _head_only(attenuation, series.support, geometry)
     voxel_mm = (geometry.plane_mm, geometry.bin_mm, geometry.bin_mm)
     shape = (geometry.planes, imager.grid.matrix, imager.grid.matrix)
@@ -140,7 +140,9 @@ def combine(series: Series, motion: Track, attenuation: AttenuationMap | None, p
         share = np.float32(sum(series.durations[n] for n in members) / sum(series.durations))
         data = fill_gaps(series.summed(members))
         if group and attenuation is not None:
-            change = data * np.expm1(_extra_paths(attenuation, pose, geometry))
+            mu, pixel_mm = attenuation.mu_per_mm, attenuation.pixel_mm
+            gained = moved(mu, (geometry.plane_mm, pixel_mm, pixel_mm), pose) - mu
+            change = data * np.expm1(project(gained, pixel_mm, geometry, device=series.device))
             data, rescaled = data + change, rescaled + share * change
         image = imager.image(data)
         seen = share * scanned(shape, voxel_mm, pose)
@@ -158,9 +160,3 @@ def _head_only(attenuation: AttenuationMap, support: Support, geometry: Sinogram
     roomy = 2 * math.ceil((support.half_width_mm + _ROOM_MM) / pixel_mm) + matrix % 2
     old, new = (Lattice(Grid(size, pixel_mm), support, geometry) for size in (matrix, roomy))
     return replace(attenuation, mu_per_mm=new.on_grid(old.in_box(attenuation.mu_per_mm) * old.mask))
-
-
-def _extra_paths(attenuation: AttenuationMap, pose: Coordinates, geometry: SinogramGeometry) -> Array:
-    """How much more attenuation each line meets once the head has moved."""
-    mu, pixel_mm = attenuation.mu_per_mm, attenuation.pixel_mm
-    return project(moved(mu, (geometry.plane_mm, pixel_mm, pixel_mm), pose) - mu, pixel_mm, geometry)

@@ -15,10 +15,13 @@ from scipy import fft
 from petgan.core.dead_bins import fill_gaps, reciprocal
 from petgan.core.geometry import Array, Pose, SinogramGeometry
 from petgan.core.sinogram import Sinogram, Statistics
+from petgan.corrections.outline import bright
 from petgan.operators.blur import blur
 from petgan.operators.planar import project
-from petgan.recon.methods import choose_grid, reconstruct
-from petgan.recon.settings import Method, Settings
+from petgan.operators.support import view_ripple
+from petgan.recon.grid import choose_grid
+from petgan.recon.methods import OsemPsf
+from petgan.recon.run import reconstruct
 
 _ITERATIONS = (3, 12)
 _OBJECT_SHARE = 0.2  # of the brightest line
@@ -29,11 +32,11 @@ def undo_poses(sinogram: Sinogram, poses: tuple[Pose, ...], psf_fwhm_mm: float, 
     """The scan as if all of it had been spent unmoved. The shares of `poses` add up to 1."""
     geometry, grid = sinogram.geometry, choose_grid([sinogram])
     data, moving = fill_gaps(sinogram), replace(sinogram, poses=poses)
-    settings = Settings(Method.OSEM_PSF, psf_fwhm_mm, _iterations(data, geometry), device=device)
-    image = reconstruct(moving, grid, settings).values
+    method = OsemPsf(psf_fwhm_mm=psf_fwhm_mm, iterations=_iterations(data, geometry))
+    image = reconstruct(moving, grid, method, device).values
     image = blur(image, psf_fwhm_mm, (geometry.plane_mm, grid.pixel_mm, grid.pixel_mm))
-    unexplained = data - project(image, grid.pixel_mm, geometry, poses)
-    still = project(image, grid.pixel_mm, geometry) + _rephased(unexplained, geometry, poses)
+    unexplained = data - project(image, grid.pixel_mm, geometry, poses, device)
+    still = project(image, grid.pixel_mm, geometry, device=device) + _rephased(unexplained, geometry, poses)
     return with_change(sinogram, still - data)
 
 
@@ -46,10 +49,9 @@ def with_change(sinogram: Sinogram, change: Array) -> Sinogram:
 def _iterations(data: Array, geometry: SinogramGeometry) -> int:
     """The weakened harmonics converge slowly, and at low counts they converge to noise."""
     fewest, most = _ITERATIONS
-    mean = data.mean(0)
-    inside = (mean > _OBJECT_SHARE * mean.max())[1:-1]
-    variance = np.square(np.diff(data, 2, axis=1)[:, inside], dtype=np.float64).sum() / 6
-    counts = data[:, 1:-1][:, inside].sum(dtype=np.float64) ** 2 / max(variance, 1e-300)
+    inside = bright(data.mean(0), _OBJECT_SHARE)
+    variance = np.square(view_ripple(data)[:, inside], dtype=np.float64).sum()
+    counts = data[:, inside].sum(dtype=np.float64) ** 2 / max(variance, 1e-300)
     level = counts / (geometry.planes * geometry.plane_mm * _COUNTS_PER_MM)
     return max(round(most * min(level, 1) ** 0.5), fewest)
 

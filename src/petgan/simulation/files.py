@@ -1,0 +1,45 @@
+"""What the two simulation commands write."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, is_dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from petgan import __version__
+from petgan.core.geometry import Array
+from petgan.core.options import spelled
+from petgan.core.sinogram import Sinogram
+from petgan.io.scans.stir import write_stir
+
+RECORD_VERSION = 1
+SINOGRAM, TRUTH, PREVIEW = "sinogram.hs", "truth.nii.gz", "preview.png"
+
+
+def write_raw(folder: Path, prompts: Sinogram, **terms: Array | None) -> None:
+    """The prompts, and the corrections that `reconstruct` takes with them."""
+    bare = replace(prompts, info=replace(prompts.info, corrections=frozenset()), multiplier=None, background=None)
+    write_stir(folder / "prompts.hs", bare)
+    for name, term in terms.items():
+        if term is not None:
+            write_stir(
+                folder / f"{name}.hs", Sinogram(np.broadcast_to(term, bare.values.shape), bare.geometry, bare.info)
+            )
+
+
+def write_record(path: Path, source: Path, subject: str | None, notes: Iterable[str], **facts: Any) -> dict[str, Any]:
+    """JSON with no date and no folder, so that a run gives the same bytes anywhere. A subject replaces files' names."""
+
+    def plain(item: Any) -> Any:
+        if is_dataclass(item) and not isinstance(item, type):
+            return asdict(item)
+        return subject or item.name if isinstance(item, Path) else item.item()
+
+    record = {"source": plain(source), **facts, "notes": [spelled(note) for note in dict.fromkeys(notes)]}
+    text = json.dumps({"version": RECORD_VERSION, "petgan": __version__, **record}, indent=2, default=plain)
+    path.write_text(text, encoding="utf-8")
+    return record
