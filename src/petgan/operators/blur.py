@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -40,12 +41,25 @@ def separable(matrices: Sequence[Tensor], volume: Tensor) -> Tensor:
 
 def smoothing_matrices(shape: Sequence[int], sigmas: Sequence[float]) -> list[Tensor]:
     """For `separable`, with `sigmas` in cells."""
-    return [gaussian_matrix(np.arange(n + 1.0), sigma) for n, sigma in zip(shape, sigmas, strict=True)]
+    return [_even_gaussian(n, sigma) for n, sigma in zip(shape, sigmas, strict=True)]
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)  # a cached tensor may later meet autograd
+def _even_gaussian(cells: int, sigma: float) -> Tensor:
+    return gaussian_matrix(np.arange(cells + 1.0), sigma)
+
+
+def smooth(volume: Tensor, fwhm_mm: float, voxel_mm: Sequence[float]) -> Tensor:
+    """An isotropic Gaussian blur that keeps the total, along as many of the last axes as `voxel_mm` has sizes."""
+    for axis, size_mm in enumerate(voxel_mm, volume.ndim - len(voxel_mm)):
+        matrix = _even_gaussian(volume.shape[axis], fwhm_mm / FWHM_PER_SIGMA / size_mm)
+        volume = along(matrix.to(volume.device), volume, axis)
+    return volume
 
 
 def blur(volume: Array, fwhm_mm: float, voxel_mm: Sequence[float]) -> Array:
-    """An isotropic Gaussian blur that keeps the total."""
+    """`smooth`, for an array."""
     if fwhm_mm <= 0:
         return volume
-    matrices = smoothing_matrices(volume.shape, [fwhm_mm / FWHM_PER_SIGMA / size for size in voxel_mm])
-    return separable(matrices, torch.from_numpy(np.array(volume, np.float32, order="C"))).numpy()
+    return smooth(torch.from_numpy(np.array(volume, np.float32, order="C")), fwhm_mm, voxel_mm).numpy()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool3d, interpolate, pad
@@ -15,6 +16,7 @@ from petgan.networks.compact import CELL, CompactGenerator, fixed_latent
 from petgan.operators.base import AcquisitionModel, boxed, unboxed
 from petgan.operators.blur import separable, smoothing_matrices
 from petgan.recon.em import iterate
+from petgan.recon.fidelity import defer_to_data
 from petgan.recon.methods import EVIDENCE_SUBSETS, Iterate, OnIterate, Solution
 from petgan.recon.pieces import overlapping
 from petgan.recon.stack import StackModel
@@ -22,16 +24,29 @@ from petgan.recon.stack import StackModel
 if TYPE_CHECKING:
     from petgan.networks.weights import Model
 
-# The weights are trained on these inputs: changing any of them means training again.
+# The weights are trained on these inputs: changing any of them means training again, and a new
+# version in `networks.presets.INPUT_VERSIONS`.
 SUBSETS = EVIDENCE_SUBSETS
 SNAPSHOT_ITERATIONS = (1, 3, 8)
 RELAXATION = 1.5
 LEVEL_FWHM_MM = 50.0
 FEWEST_PLANES = 8
+_TRAINED_RANGES = (  # of each condition in turn
+    ("the resolution over the pixel size", 0, 3),
+    ("the resolution over the plane spacing", 0, 3),
+    ("the pixel size", -1, 1.3),
+    ("the plane spacing over the pixel size", -1.3, 1.3),
+    ("the bin size over the pixel size", -1.2, 1.3),
+    ("the number of views", -1.5, 1.3),
+    ("the correlation of the noise", -0.5, 1.8),
+    ("the correlation of the noise", -0.5, 1.8),
+    ("the number of planes", 0, 2),
+)
+_TRAINED_COUNTS = 500  # noise-equivalent, in a plane: what 1,000 trues are worth after attenuation and randoms
+_CHANGED = 0.1  # a voxel counts as changed beyond this share of the mean activity
 
 _OVERLAP_CELLS = 3  # beyond these, one part of a plane has almost no effect on another
 _STRIP_VOXELS = 2_500_000  # the generator needs about 200 bytes for each
-_SPARSE_VOXELS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +55,7 @@ class Evidence:
 
     inputs: Tensor  # (channels, planes, rows, columns): three EM images, the noise, and the local level
     conditions: Tensor  # the acquisition, in a few numbers near 1
+    untrained: tuple[str, ...]  # what lies outside the range of the training data
 
 
 def reconstruct_gan(
@@ -50,12 +66,24 @@ def reconstruct_gan(
 
         assert isinstance(model, StackModel)
         return Solution(reconstruct_direct(model, network, modules, seed))
-    return Solution(generate(gather_evidence(model, on_iterate), network.generator, model, modules, seed))
+    evidence = gather_evidence(model, on_iterate)
+    learned = generate(evidence, network.generator, model, modules, seed)
+    rows, columns = model.lattice.mask.shape
+    image = defer_to_data(learned, model, *evidence.inputs[1:3, : model.planes, :rows, :columns])
+    change = (image - learned).abs_()
+    facts = {
+        "DataOverrideRms": float(change.norm() / image.norm().clamp_min(1e-30)),
+        "DataOverrideVoxels": float((change > _CHANGED * image.mean()).float().mean()),
+    }
+    notes = [
+        f"The shipped weights were not trained on scans like this one: {what} is out of their range. "
+        "Compare the image with OSEM-PSF's."
+        for what in evidence.untrained
+    ]
+    return Solution(image, tuple(notes), facts)
 
 
-def gather_evidence(model: AcquisitionModel, on_iterate: OnIterate = lambda _: None, psf: Any = None) -> Evidence:
-    if psf is not None:  # until training has moved
-        model, on_iterate = StackModel(model.sinogram, on_iterate.lattice, SUBSETS, psf), lambda _: None
+def gather_evidence(model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Evidence:
     lattice, planes, psf_fwhm_mm = model.lattice, model.planes, model.psf_fwhm_mm
     geometry, pixel_mm = lattice.geometry, lattice.grid.pixel_mm
     image, channels = model.start_image(), []
@@ -76,8 +104,13 @@ def gather_evidence(model: AcquisitionModel, on_iterate: OnIterate = lambda _: N
         *(2 * c for c in model.correlation),
         2 * max(1 / planes - 1 / FEWEST_PLANES, 0),
     ]
-    limits = torch.tensor([[0, 0, -1, -1.3, -1.2, -1.5, -0.5, -0.5, 0], [3, 3, 1.3, 1.3, 1.3, 1.3, 1.8, 1.8, 2]])
-    return Evidence(torch.stack(channels), torch.tensor(conditions).clamp(*limits).to(model.device))
+    names, lows, highs = zip(*_TRAINED_RANGES, strict=True)
+    clamped = np.clip(conditions, lows, highs)
+    untrained = [name for name, excess in zip(names, abs(clamped - conditions), strict=True) if excess > 0.05]
+    trues = sum(float((image * subset.sensitivity).sum()) for subset in model.subsets)
+    if trues**2 < _TRAINED_COUNTS * planes * sum(float(subset.counts.sum()) for subset in model.subsets):
+        untrained.append("the number of counts")
+    return Evidence(torch.stack(channels), torch.tensor(clamped).to(image), tuple(dict.fromkeys(untrained)))
 
 
 def whole_cells(box: Tensor) -> Tensor:
@@ -97,21 +130,8 @@ def generate(
         image = generator(cells[None, :, :, covered].flatten(3, 4), evidence.conditions[None], latent)[modules - 1]
         strips.append(image[0, 0].unflatten(1, (-1, CELL[1]))[:, kept].flatten(1, 2))
     rows, columns = model.lattice.mask.shape
-    image = torch.cat(strips, 1).clamp_min_(0).lerp_(evidence.inputs[2], _point_share(evidence))
+    image = torch.cat(strips, 1).clamp_min_(0)
     return unboxed(image[: model.planes, :rows, :columns], model.lattice)
-
-
-def _point_share(evidence: Evidence) -> float:
-    """1 if the scan holds nothing but a few point sources, and 0 for any other object.
-
-    EM alone resolves those, and keeps their activity, which the generator can overstate by a third.
-    """
-    early, middle, _, _, level = evidence.inputs
-    occupied_voxels = float(early.sum()) ** 2 / (float(early.square().sum()) or 1)
-    if occupied_voxels > _SPARSE_VOXELS:
-        return 0.0
-    peak_over_level = float(middle.square().sum()) / (float((middle * level).sum()) or 1)
-    return min(max((peak_over_level - 5) / 3, 0), 1)
 
 
 def _local_level(image: Tensor, voxel_mm: tuple[float, float, float]) -> Tensor:

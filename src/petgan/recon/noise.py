@@ -29,7 +29,6 @@ class Measurement:
     shift: Tensor  # `data + shift` is taken to be a scaled Poisson variable
     unit: float
     correlation: tuple[float, float]  # of the noise in neighbouring bins, and in neighbouring planes
-    sinogram: Sinogram
 
 
 def measure(sinogram: Sinogram, system: System) -> Measurement:
@@ -63,11 +62,11 @@ def measure(sinogram: Sinogram, system: System) -> Measurement:
         variance *= squares.sum() / (variance * rippled).sum().clamp_min(_TINY)
     else:
         variance = local(squares / gain.square().clamp_min(1e-6), rippled) * gain.square()
-        variance *= _plane_levels(squares, variance * rippled)
+        variance *= _plane_levels(squares, variance * rippled, data, mean * live)
         shift = variance.sqrt() / 2
     # Empty lines and noise-free data must not get unbounded weights.
     variance += 1e-4 * mean + (0.005 * float(variance.mean()) + 1e-6)
-    return Measurement(data, mean, variance, live, shift, unit, _correlation(ripple / variance.sqrt()), sinogram)
+    return Measurement(data, mean, variance, live, shift, unit, _correlation(ripple / variance.sqrt()))
 
 
 def _window(data: Tensor, variance: float) -> list[Tensor]:
@@ -81,11 +80,16 @@ def _window(data: Tensor, variance: float) -> list[Tensor]:
     return smoothing_matrices(data.shape, sigmas.tolist())
 
 
-def _plane_levels(squares: Tensor, variance: Tensor) -> Tensor:
-    """Each plane's noise relative to the smooth estimate: planes differ in how many ring pairs feed them."""
-    found, expected = squares.sum((0, 1)), variance.sum((0, 1))
+def _plane_levels(squares: Tensor, variance: Tensor, data: Tensor, mean: Tensor) -> Tensor:
+    """Each plane's noise relative to the smooth estimate: planes differ in how many ring pairs feed them.
+
+    A plane whose activity is unlike its neighbours' gets 1. Its noise differs for that reason, and quiet, empty
+    planes would otherwise outvote a thin source between them.
+    """
+    found, expected, total, smooth_total = (lines.sum((0, 1)) for lines in (squares, variance, data, mean))
     prior = 20 * squares.square().sum((0, 1)) / found.clamp_min(_TINY) + _TINY  # the worth of 20 typical samples
-    return (found + prior) / (expected + prior)
+    unlike = (total - smooth_total).abs() > smooth_total / 2 + 5 * found.sqrt()
+    return ((found + prior) / (expected + prior)).masked_fill_(unlike, 1)
 
 
 def _correlation(ripple: Tensor) -> tuple[float, float]:
