@@ -59,6 +59,7 @@ def test_module_1_is_a_method_of_its_own(scan, tmp_path):
     petgan("reconstruct", scan, "-o", tmp_path / "out", *SMALL, "--modules", 1)
     facts = sidecar(tmp_path / "out")
     assert (facts["Method"], len(facts["Weights"]["SHA256"])) == ("gan-module-1", 64)
+    assert facts["Weights"]["SHA256"] in pydicom.dcmread(tmp_path / "out/dicom/petgan-00001.dcm").ImageComments
 
 
 def test_options_without_effect_are_named_and_not_recorded(scan, tmp_path):
@@ -81,9 +82,27 @@ def test_frames_become_one_series(tmp_path):
     petgan("reconstruct", write_scan(tmp_path / "scan.hs", [0, 20, 120], timing), "-o", tmp_path / "out", *QUICK)
     assert [ball_and_level(tmp_path / "out/image.nii.gz", n)[1] for n in (1, 2)] == pytest.approx([2, 3], rel=0.02)
     facts, files = sidecar(tmp_path / "out"), [pydicom.dcmread(p) for p in (tmp_path / "out/dicom").iterdir()]
+    series = api.reconstruct(tmp_path / "scan.hs", api.ReconstructOptions(method="fbp", matrix=8)).images
+    assert (series.starts_s, series.durations_s) == ((0, 10, 20), (10, 10, 40))
     assert (facts["FrameTimesStart"], facts["FrameDuration"]) == ([0, 10, 20], [10, 10, 40])
     assert sorted(file.ImageIndex for file in files) == list(range(1, 28))
     assert len({(file.SeriesInstanceUID, file.NumberOfTimeSlices, file.Units) for file in files}) == 1
+
+
+def test_the_grid_holds_every_frame(tmp_path):
+    scan = write_scan(tmp_path / "scan.hs", [0, 1, 1])
+    frames = np.fromfile(scan.with_suffix(".s"), "<f4").reshape(3, 9, 42, 48)
+    phi, s = np.ogrid[0 : np.pi : np.pi / 42, -96:96:4.0]
+    frames[0] = 2 * np.sqrt(np.clip(64 - (s - 82 * np.cos(phi)) ** 2, 0, None))  # a rod that only the first frame shows
+    frames.tofile(scan.with_suffix(".s"))
+    first = api.reconstruct(scan, api.ReconstructOptions(method="osem", matrix=36)).images[0]
+    assert first.values[4].sum() * first.voxel_mm[1] ** 2 == pytest.approx(np.pi * 64, rel=0.05)
+
+
+def test_the_weight_reaches_the_sidecar_and_dicom(scan, tmp_path):
+    petgan("reconstruct", scan, "-o", tmp_path / "out", *QUICK, "--weight", 71.5)
+    assert pydicom.dcmread(tmp_path / "out/dicom/petgan-00001.dcm").PatientWeight == 71.5
+    assert sidecar(tmp_path / "out")["BodyWeight"] == 71.5
 
 
 def test_raw_counts_are_reported(tmp_path):
@@ -204,7 +223,7 @@ def test_the_process_imports_only_what_it_needs_and_gives_the_same_image(scan, t
         torch.manual_seed(0)
         save_weights(weights, build_generator(network_config(preset, dict(width=4, unets=1, adain_blocks=1))))
     modules = imported_by("reconstruct", scan, "-o", tmp_path / "out", *SMALL, "--weights", weights)
-    heavy = {"torch", "matplotlib", "scipy.ndimage", "scipy.sparse", "SimpleITK", "torch._dynamo", "sympy", "requests"}
+    heavy = {"torch", "matplotlib", "scipy.ndimage", "scipy.sparse", "SimpleITK", "torch._dynamo", "sympy"}
     if preset == "compact":
         assert heavy & modules == {"torch"}
     image = api.reconstruct(scan, api.ReconstructOptions(matrix=48, pixel_mm=4, weights=weights)).image

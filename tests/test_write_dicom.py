@@ -1,10 +1,11 @@
 """The written series, judged by other people's readers."""
 
+import json
 import os
 import shutil
 import subprocess
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import nibabel as nib
 import numpy as np
@@ -18,9 +19,10 @@ from petgan.core.errors import PetganError
 from petgan.core.image import to_patient
 from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io import frame_store
-from petgan.io.dicom import SeriesLabel, nuclide, write_dicom
-from petgan.io.dicom_study import dicom_text, join_study, new_study
+from petgan.io.dicom import SeriesLabel, write_dicom
+from petgan.io.dicom_study import dicom_text, in_study_zone, join_study, new_study
 from petgan.io.nifti import nifti_series
+from petgan.io.sidecar import write_sidecar
 
 FULL = ScanInfo(
     scanner="Biograph mCT",
@@ -46,6 +48,10 @@ CASES = {
     "feet first and prone": ([replace(FULL, patient_position="FFP")], [1]),
     "dynamic": (DYNAMIC, [0, 2e4, 50]),
     "dynamic and tiny": (DYNAMIC, [1e-4, 5e-4, 2e-4]),
+    "faint beside hot": ([FULL], [np.float32([1e5, 1, 0, 1e-3, 30]).reshape(5, 1, 1)]),
+    "faint and tiny": ([FULL], [np.float32([0.5, 1e-2, 1e-3, 1e-3, 0.1]).reshape(5, 1, 1)]),
+    "zoned": ([replace(FULL, scan_start=FULL.scan_start.replace(tzinfo=UTC), injection_time=None)], [1e-3]),
+    "dynamic and small": (DYNAMIC, [0.02, 0.1, 0.5]),
     "gated": ([FULL] * 3, [1, 2, 3]),
     "frames without times": ([ScanInfo()] * 3, [1, 2, 3]),
 }
@@ -97,6 +103,54 @@ def test_itk_reads_both_formats_alike(tmp_path):
         )
 
 
+def test_a_faint_slice_keeps_its_digits(tmp_path):
+    (image,), files = write(tmp_path, *CASES["faint beside hot"])
+    theirs = sitk.GetArrayFromImage(sitk.ReadImage(list(map(str, files)), sitk.sitkFloat32))
+    for file, values, read in zip(map(pydicom.dcmread, files), image.values, theirs, strict=True):
+        np.testing.assert_allclose(file.pixel_array * float(file.RescaleSlope), values, atol=2e-5 * values.max())
+        np.testing.assert_allclose(read, values, atol=2e-5 * values.max())
+
+
+def study_at(folder, day, time, zone=None):
+    like = pydicom.dcmread(write(folder, [ScanInfo()], [1])[1][0])
+    like.StudyDate, like.StudyTime, like.PatientWeight, like.PatientSize = day, time, "71.5", "1.8"
+    if zone:
+        like.TimezoneOffsetFromUTC = zone
+    like.save_as(folder / "like.dcm")
+    return folder / "like.dcm"
+
+
+@pytest.mark.parametrize(
+    ("day", "time", "zone", "written"),
+    [
+        ("20240302", "092000", "+1000", ("20240302", "093000", "083000", "+1000")),
+        ("20240301", "195000", "-0330", ("20240301", "200000", "190000", "-0330")),
+        ("20240302", "122000", None, ("20240301", "233000", "223000", "+0000")),  # 13 hours ahead
+        ("20240302", "", None, ("20240301", "233000", "223000", "+0000")),
+    ],
+)
+def test_a_header_in_utc_joins_a_local_study(tmp_path, day, time, zone, written):
+    start = datetime(2024, 3, 1, 23, 30, tzinfo=UTC)
+    study = join_study(new_study("s", start, b""), study_at(tmp_path, day, time, zone), start)
+    info = in_study_zone(replace(FULL, scan_start=start, injection_time=start - timedelta(hours=1)), study)
+    write_dicom(tmp_path / "d", [to_patient(np.ones((1, 4, 4), "f4"), 2, 2, info)], [info], study, SeriesLabel("", "", 1))
+    file = pydicom.dcmread(tmp_path / "d/petgan-00001.dcm")
+    injected = file.RadiopharmaceuticalInformationSequence[0].RadiopharmaceuticalStartTime
+    assert (file.SeriesDate, file.SeriesTime, injected, file.TimezoneOffsetFromUTC) == written
+    write_sidecar(tmp_path / "s.json", [info], study, {})
+    keys = json.loads((tmp_path / "s.json").read_text())
+    assert (keys["TimeZero"].replace(":", ""), keys["TimeZone"]) == (written[1], f"{written[3][:3]}:{written[3][3:]}")
+    assert (keys["InjectionStart"], keys["BodyWeight"], keys["PatientSize"]) == (-3600, 71.5, 1.8)
+    assert (keys["TracerRadionuclide"], keys["InjectedRadioactivity"], keys["Manufacturer"]) == ("F18", 200, "n/a")
+
+
+@pytest.mark.parametrize("zone", ["+0000", None])
+def test_the_next_days_study_is_refused_in_any_zone(tmp_path, zone):
+    start = datetime(2024, 3, 1, 9, 30, tzinfo=UTC)
+    with pytest.raises(PetganError, match="another visit"):
+        join_study(new_study("s", start, b""), study_at(tmp_path, "20240302", "090000", zone), start)
+
+
 def test_timing_and_dose_give_an_suv_across_midnight(tmp_path):
     last = pydicom.dcmread(write(tmp_path, DYNAMIC, [1, 1, 1])[1][-1])
     tracer = last.RadiopharmaceuticalInformationSequence[0]
@@ -135,18 +189,10 @@ def test_any_text_stays_one_value(text):
     assert not set(value) & set("\\\r\n\0")
 
 
-def test_isotope_names():
-    assert [nuclide(name) for name in ("F-18", "18F", "^18^Fluorine", "Ga-68", "Xx-1")] == [
-        *["F18"] * 3,
-        "Ga68",
-        "Xx-1",
-    ]
-
-
 def test_frames_come_back_from_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(frame_store, "MEMORY_BYTES", 0)
     images, _ = write(tmp_path, DYNAMIC, [1, 2, 3])
     store = frame_store.FrameStore(tmp_path)
     for count, image in enumerate(images, 1):
-        store.append(image)
-        np.testing.assert_array_equal([kept.values for kept in store], [given.values for given in images[:count]])
+        store.put(count - 1, image, image.values.nbytes)
+        np.testing.assert_array_equal([store.get(n).values for n in range(count)], [given.values for given in images[:count]])

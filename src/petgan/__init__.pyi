@@ -43,8 +43,8 @@ from .workflows.convert import reorganise_scan as reorganise_scan
 from .workflows.demo import demo as demo
 from .workflows.reconstruct import reconstruct as reconstruct
 from .workflows.reconstruct_options import ReconstructOptions as ReconstructOptions
-from .workflows.record import Outcome as Outcome
-from .workflows.record import Status as Status
+from .io.cohort import Outcome as Outcome
+from .io.cohort import Status as Status
 from .workflows.result import Result as Result
 
 __version__: str

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from petgan.cli.common import Device, DeviceName, Overwrite, console, progress
+from petgan.cli.common import Device, Out, Overwrite, console, progress
 from petgan.io.atomic import check_folder
 
 
@@ -16,10 +15,8 @@ def register(app: typer.Typer) -> None:
 
 
 def demo(
-    out: Annotated[Path, typer.Option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")] = Path(
-        "petgan-demo"
-    ),
-    device: Device = DeviceName.AUTO,
+    out: Out = Path("petgan-demo"),
+    device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate a brain scan and reconstruct it by all four methods.
@@ -30,7 +27,7 @@ def demo(
     with progress("Simulating and reconstructing") as advance:
         from petgan.workflows import demo as workflow
 
-        scores = workflow.demo(out, overwrite, device.value, advance)
+        scores = workflow.demo(out, overwrite, device, advance)
     console.print(f"{'method':<10}{'error':>7}{'misfit':>8}  settings", style="bold")
     for score in scores:
         console.print(f"{score.method:<10}{score.error:>7.1%}{score.misfit:>8.2f}  {score.settings}")

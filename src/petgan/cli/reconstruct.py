@@ -9,119 +9,56 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from petgan.cli.common import Device, DeviceName, Overwrite, console, progress
-from petgan.cli.correction_options import (
-    CorrectOption,
-    ReferenceFrameOption,
-    SkullOption,
-    TurnOption,
-    correction_options,
-)
-from petgan.cli.input_options import with_input_options
+from petgan.cli.common import Out, Overwrite, console, progress
+from petgan.cli.options import with_options
 from petgan.core.errors import PetganError
-from petgan.io.scans.options import LoadOptions
-from petgan.recon.settings import Filter, Method, Settings
+from petgan.recon.methods import Method
 from petgan.workflows.reconstruct_options import ReconstructOptions
 
 if TYPE_CHECKING:
-    from petgan.workflows.record import Outcome
+    from petgan.io.cohort import Outcome
 
 POOR_FIT = 1.5  # a misfit above this is pointed out
 _MOST_NOTES = 12
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(with_input_options(reconstruct))
+    app.command()(reconstruct)
 
 
-def _option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text)
-
-
+@with_options
 def reconstruct(
     inputs: Annotated[
         list[Path],
         typer.Argument(metavar="INPUT...", help="Sinograms, list mode, .mhdr sets, HDF5 files or CSV manifests."),
     ],
-    out: Annotated[Path, typer.Option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")],
+    out: Out,
+    options: ReconstructOptions,
     method: Annotated[
-        list[str] | None, _option("--method", "|".join(Method), "Default: gan. Repeat it, or use commas, for several.")
+        list[str] | None,
+        typer.Option("--method", metavar="|".join(Method), help="Default: gan. Repeat it, or use commas, for several."),
     ] = None,
-    psf_fwhm: Annotated[
-        float | None, _option("--psf-fwhm", "MM", "Resolution, for gan and osem-psf. 0: none. Default: the scanner's.")
-    ] = None,
-    pixel_size: Annotated[
-        float | None, _option("--pixel-size", "MM", "Default: the bin size, or more if the object needs it.")
-    ] = None,
-    matrix: Annotated[int | None, _option("--matrix", "N", "Pixels along each side. Default: 256.")] = None,
-    iterations: Annotated[int, _option("--iterations", "N", "For osem and osem-psf.")] = Settings.iterations,
-    subsets: Annotated[int, _option("--subsets", "N", "For osem and osem-psf.")] = Settings.subsets,
-    window: Annotated[Filter, typer.Option("--filter", case_sensitive=False, help="For fbp.")] = Settings.filter,
-    cutoff: Annotated[float, _option("--cutoff", "FRACTION", "For fbp: of the Nyquist frequency.")] = Settings.cutoff,
-    post_filter: Annotated[float, _option("--post-filter", "MM", "FWHM of a final 3D Gaussian.")] = 0.0,
-    weights: Annotated[
-        str | None, _option("--weights", "NAME|FILE|URL", "For gan. Default: the weights in the package.")
-    ] = None,
-    sha256: Annotated[str | None, _option("--sha256", "HASH", "Of the weights. A URL or DOI needs it.")] = None,
-    modules: Annotated[int, _option("--modules", "1|2", "For gan. 1 stops after Module 1.")] = Settings.modules,
-    seed: Annotated[int, _option("--seed", "N", "For gan: chooses the latent.")] = Settings.seed,
-    device: Device = DeviceName.AUTO,
-    correct: CorrectOption = None,
-    skull: SkullOption = None,
-    turn: TurnOption = None,
-    reference_frame: ReferenceFrameOption = None,
-    subject: Annotated[
-        str | None, _option("--subject", "NAME", "The name in tables and DICOM. Default: the input's.")
-    ] = None,
-    label: Annotated[str | None, _option("--label", "NAME", "The method's name in tables and DICOM.")] = None,
-    like: Annotated[
-        Path | None, _option("--like", "DICOM", "Join the patient and study of this file or folder.")
-    ] = None,
-    like_frame: Annotated[
-        bool, typer.Option("--like-frame", help="Take its frame of reference too. Check the alignment first.")
-    ] = False,
     scheduler: Annotated[
-        str | None, _option("--scheduler", "ADDRESS", "Run on Dask: a scheduler's address or its JSON file.")
+        str | None, typer.Option(metavar="ADDRESS", help="Run on Dask: a scheduler's address or its JSON file.")
     ] = None,
     overwrite: Overwrite = False,
-    *,
-    options: LoadOptions,
 ) -> None:
     """Reconstruct scans to DICOM and NIfTI.
 
     Writes OUT/image.nii.gz, image.json, dicom/ and preview.png. Several inputs or methods get a subfolder each,
     and running the same command again does only what is missing.
     """
-    asked = ReconstructOptions(
-        psf_fwhm_mm=psf_fwhm,
-        pixel_mm=pixel_size,
-        matrix=matrix,
-        iterations=iterations,
-        subsets=subsets,
-        filter=window,
-        cutoff=cutoff,
-        post_filter_mm=post_filter,
-        modules=modules,
-        seed=seed,
-        weights=weights,
-        weights_sha256=sha256,
-        device=device.value,
-        subject=subject,
-        label=label,
-        like=like,
-        like_frame=like_frame,
-        load=options,
-        correct=correction_options(correct, skull, turn, reference_frame),
-    )
-    methods = [name.strip().lower() for names in method or [asked.method] for name in names.split(",")]
+    names = [name for names in method or [options.method] for name in names.split(",")]
+    methods = [options.updated({"method": name}).method for name in names]
 
-    from petgan.networks.sources import is_remote, locate
+    from petgan.io.cohort import Status
+    from petgan.io.downloads import is_remote
+    from petgan.networks.sources import locate
     from petgan.workflows.cohort import reconstruct_cohort
-    from petgan.workflows.record import Status
 
-    if weights and is_remote(weights) and Method.GAN in methods:
+    if options.weights and is_remote(options.weights) and Method.GAN in methods:
         with progress("Downloading the weights") as advance:
-            locate(weights, sha256, advance)
+            locate(options.weights, options.weights_sha256, advance)
     if scheduler:
         console.print(f"Sending the scans to {scheduler}, where they wait for free workers.")
 
@@ -133,14 +70,14 @@ def reconstruct(
         outcomes = reconstruct_cohort(
             _expanded(inputs),
             out,
-            asked,
+            options,
             methods=methods,
             overwrite=overwrite,
             scheduler=scheduler,
             progress=advance,
             report=report,
         )
-    if unused := asked.unused_flags(methods):
+    if unused := [f"`{name}`" for name in options.unused(methods)]:
         console.print(f"No effect on {' or '.join(methods)}: {', '.join(unused)}.", style="yellow")
     if outcomes[0].folder == out:
         _summarise_scan(outcomes[0])

@@ -5,12 +5,15 @@ A JSON record in each result folder lists its files with their checksums, and on
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,10 +104,23 @@ def output_folder(
             rename(new, folder)
             return
         arriving = [*files, record]  # the record vouches for the rest, so it comes last and leaves first
-        leaving = _leaving(path, record, arriving, unlisted)
+        leaving = _earlier(path, record, arriving, unlisted or partial(_signed, arriving))
+        _check_way(path, leaving, arriving)
         _spare(path, leaving, inputs)
         _clear_beside(path)
         swap(folder, staging.name, leaving, arriving, twin)
+
+
+def move_result(folder: Path, into: str, record: str, unlisted: Callable[[Path], Iterable[str]]) -> None:
+    """Move petgan's files in `folder` down to its subfolder `into`. Users' files stay."""
+    if leaving := _earlier(folder, record, listed(folder / record), unlisted):
+        with _staging(folder, _inside(folder.resolve())) as staging:
+            arriving = [f"{into}/{name}" for name in reversed(leaving)]
+            _check_way(folder, leaving, arriving)
+            for source, target in zip(reversed(leaving), arriving, strict=True):
+                (staging / "new" / target).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(folder / source, staging / "new" / target)
+            swap(folder.resolve(), staging.name, leaving, arriving, _beside(folder)[1])
 
 
 @contextmanager
@@ -136,26 +152,30 @@ def _check_file(path: Path, overwrite: bool) -> None:
         raise PetganError(f"{path}: already exists. Give another `out`, or add `overwrite=True`.")
 
 
-def _leaving(
-    folder: Path, record: str, arriving: list[str], unlisted: Callable[[Path], Iterable[str]] | None
-) -> list[str]:
-    """The earlier result's files. One that was edited since stays, unless the new result has one of its name."""
-    if earlier := listed(folder / record):
-        ours = [record, *(n for n, total in earlier.items() if n.endswith(".dcm") or is_intact(folder / n, total))]
-        ours += earlier.keys() & arriving
-    elif unlisted:
-        ours = [p.relative_to(folder).as_posix() for pattern in unlisted(folder) for p in folder.glob(pattern)]
+def _earlier(folder: Path, record: str, renewed: Iterable[str], unlisted: Callable[[Path], Iterable[str]]) -> list[str]:
+    """The earlier result's files. One that was edited since is the user's, unless it is a slice or is `renewed`."""
+    if files := listed(folder / record):
+        names = [record, *files.keys() & set(renewed)]
+        names += [name for name, total in files.items() if name.endswith(".dcm") or is_intact(folder / name, total)]
     else:
-        texts = (folder / name for name in arriving if name.endswith((".json", ".html")))
-        ours = arriving[::-1] * any(text.is_file() and bool(_SIGNATURE.search(text.read_bytes())) for text in texts)
-    leaving = dict.fromkeys(name for name in ours if (folder / name).is_symlink() or (folder / name).is_file())
-    for name in arriving:
-        if name not in leaving and os.path.lexists(folder / name):
+        names = [path.relative_to(folder).as_posix() for pattern in unlisted(folder) for path in folder.glob(pattern)]
+    return [name for name in dict.fromkeys(names) if (folder / name).is_symlink() or (folder / name).is_file()]
+
+
+def _signed(names: list[str], folder: Path) -> list[str]:
+    """All these names, if one of them is a record or a report by petgan."""
+    texts = (folder / name for name in names if name.endswith((".json", ".html")))
+    signed = any(text.is_file() and _SIGNATURE.search(text.read_bytes()) for text in texts)
+    return [glob.escape(name) for name in reversed(names) if signed]
+
+
+def _check_way(folder: Path, leaving: list[str], arriving: list[str]) -> None:
+    for name in sorted(set(arriving) - set(leaving)):
+        if os.path.lexists(folder / name):
             raise PetganError(
                 f"{folder / name}: is in the result's way, and no earlier petgan record there lists it. "
                 "Move it, or give another `out`."
             )
-    return list(leaving)
 
 
 def _spare(folder: Path, leaving: list[str], inputs: Iterable[Path]) -> None:

@@ -47,7 +47,7 @@ class Outcome:
         if "Provenance" in facts:
             return dict(facts["Provenance"]["SharedSettings"])
         stated = {name: value for name, value in facts.get("Settings", {}).items() if name not in _OWN}
-        return stated | {"weights": facts.get("Weights", {}).get("SHA256")}
+        return {"version": "0.1"} | stated | {"weights": facts.get("Weights", {}).get("SHA256")}
 
 
 def read_cohort(out: Path) -> list[Outcome]:
@@ -56,6 +56,8 @@ def read_cohort(out: Path) -> list[Outcome]:
     for entry in read_record(out):
         files = listed(entry.folder / SIDECAR)
         whole = is_intact(entry.folder / IMAGE, files[IMAGE]) if IMAGE in files else (entry.folder / IMAGE).is_file()
+        if entry.status == Status.PENDING and entry.summary:  # it may be the result that was to be replaced
+            whole &= (entry.folder / SIDECAR).stat().st_mtime >= (out / RECORD).stat().st_mtime
         if entry.status == Status.FAILED:
             entry = replace(entry, summary=None)
         elif not (entry.summary and whole):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,8 @@ from pydicom.uid import ExplicitVRLittleEndian, PositronEmissionTomographyImageS
 
 from petgan import __version__
 from petgan.core.errors import PetganError
-from petgan.core.image import Image
+from petgan.core.image import Image, ImageSeries
+from petgan.core.isotopes import find_isotope
 from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io.dicom_study import dicom_text
 
@@ -27,6 +27,8 @@ FILE_PATTERN = "petgan-[0-9][0-9][0-9][0-9][0-9].dcm"
 
 _IMPLEMENTATION_UID = "2.25.112904716234559020183367402918455310773"
 _UNKNOWN_START = datetime(1900, 1, 1)  # Series Date must have a value; no reader takes this one for a real scan
+_SMALLEST_SLOPE = 1e-37  # that float32 holds
+_DISTINCT_SLOPES = 1e-6  # dcm2niix takes slopes that are closer than this to be equal, so they are made equal
 _CORRECTED = {
     Correction.DECAY: "DECY",
     Correction.ATTENUATION: "ATTN",
@@ -37,21 +39,7 @@ _CORRECTED = {
     Correction.CALIBRATION: "DCAL",
     Correction.MOTION: "MOTN",
 }
-# SNOMED CT codes from PS3.16, context groups 4020 and 20.
-_ISOTOPES = {
-    "C11": ("40565003", "^11^Carbon"),
-    "N13": ("21576001", "^13^Nitrogen"),
-    "O15": ("129504001", "^15^Oxygen"),
-    "F18": ("77004003", "^18^Fluorine"),
-    "Na22": ("71633006", "^22^Sodium"),
-    "Cu64": ("3932008", "^64^Copper"),
-    "Ga68": ("35337001", "^68^Gallium"),
-    "Ge68": ("53315004", "^68^Germanium"),
-    "Rb82": ("79197006", "^82^Rubidium"),
-    "Zr89": ("63360001", "^89^Zirconium"),
-    "Y90": ("14691008", "^90^Yttrium"),
-    "I124": ("40937006", "^124^Iodine"),
-}
+# SNOMED CT codes from PS3.16, context groups 20 and 21.
 _LYING = {
     "S": ("40199007", "supine"),
     "P": ("1240000", "prone"),
@@ -75,21 +63,12 @@ def check_size(planes: int, frames: int, source: object) -> None:
     if planes * frames > MAX_IMAGES:
         raise PetganError(
             f"{source}: {frames} frames of {planes} planes exceed the {MAX_IMAGES} images that a DICOM series can "
-            "number. Ask for fewer frames with --frames."
+            "number. Ask for fewer frames with `frames`."
         )
 
 
-def nuclide(isotope: str | None) -> str | None:
-    """`F18` for any of `F-18`, `18F` and `^18^Fluorine`; other names as they are."""
-    letters, digits = (re.sub(pattern, "", isotope or "").lower() for pattern in (r"[^A-Za-z]", r"\D"))
-    for symbol, (_, name) in _ISOTOPES.items():
-        if symbol.lower() == letters + digits or name.lower() == f"^{digits}^{letters}":
-            return symbol
-    return isotope
-
-
 def write_dicom(
-    folder: Path, images: Sequence[Image], infos: Sequence[ScanInfo], study: Dataset, label: SeriesLabel
+    folder: Path, images: ImageSeries, infos: Sequence[ScanInfo], study: Dataset, label: SeriesLabel
 ) -> None:
     """Write the frames, which share one grid whose axes ascend in LPS, as one series in a new folder."""
     folder.mkdir()
@@ -103,13 +82,14 @@ def write_dicom(
         ImplementationClassUID=_IMPLEMENTATION_UID,
     )
     index = 0
-    for image, info, slope, at_ms in zip(images, infos, _slopes(images), _reference_times_ms(infos), strict=True):
-        frame = series | _encode(RescaleSlope=_decimal(slope), FrameReferenceTime=_decimal(at_ms), **_timing(info))
-        for plane, values in enumerate(image.values):
+    for image, info, slopes, at_ms in zip(images, infos, _slopes(images), _reference_times_ms(infos), strict=True):
+        frame = series | _encode(FrameReferenceTime=_decimal(at_ms), **_timing(info))
+        for plane, (values, slope) in enumerate(zip(image.values, slopes, strict=True)):
             index += 1
             uid, corner = f"{series_uid}.{index}", image.affine_lps[:3] @ (0, 0, plane, 1)
             own = _encode(
                 SOPInstanceUID=uid,
+                RescaleSlope=_decimal(slope),
                 InstanceNumber=index,
                 ImageIndex=index,
                 ImagePositionPatient=[_decimal(mm) for mm in corner],
@@ -155,13 +135,15 @@ def _decimal(number: float | None) -> str | None:
     return None if number is None else f"{number + 0.0:.9g}"  # at most the 16 characters that a DS allows
 
 
-def _slopes(images: Sequence[Image]) -> list[float]:
-    """A slope for each frame, as written. Small ones are made equal, as dcm2niix cannot tell them apart."""
-    slopes = np.array([max(image.values.max(), -image.values.min()) / 32766 for image in images], np.float64)
-    slopes[slopes < 1e-37] = slopes.max() if slopes.max() >= 1e-37 else 0.001
-    if np.ptp(slopes) < 1e-3 or slopes.min() < 1e-5:
-        slopes[:] = slopes.max()
-    return [float(f"{slope:.7g}") for slope in slopes]
+def _slopes(images: ImageSeries) -> list[list[float]]:
+    """A slope for each frame and slice, as written, so that a faint slice keeps its digits beside a hot one."""
+    peaks = [np.maximum(image.values.max((1, 2)), -image.values.min((1, 2))) for image in images]
+    slopes = np.array(peaks, np.float64) / 32766
+    largest = slopes.max() if slopes.max() >= _SMALLEST_SLOPE else 0.001
+    slopes[slopes < _SMALLEST_SLOPE] = largest
+    if np.ptp(slopes) < _DISTINCT_SLOPES:
+        slopes[:] = largest
+    return [[float(f"{slope:.7g}") for slope in frame] for frame in slopes]
 
 
 def _reference_times_ms(infos: Sequence[ScanInfo]) -> list[float]:
@@ -192,6 +174,7 @@ def _series(infos: Sequence[ScanInfo], label: SeriesLabel) -> dict[str, Any]:
         SeriesNumber=label.number,
         SeriesDate=f"{start:%Y%m%d}",
         SeriesTime=f"{start:%H%M%S}",
+        TimezoneOffsetFromUTC=f"{start:%z}" or None,
         SeriesType=["DYNAMIC" if dynamic else "WHOLE BODY" if label.whole_body else "STATIC", "IMAGE"],
         NumberOfTimeSlices=len(infos) if dynamic else None,
         Laterality="",
@@ -231,10 +214,10 @@ def _grid(image: Image) -> dict[str, Any]:
 
 
 def _tracer(info: ScanInfo) -> dict[str, Any]:
-    code = _ISOTOPES.get(nuclide(info.isotope) or "")
+    isotope = find_isotope(info.isotope)
     injected = info.injection_time if info.scan_start else None  # beside a stand-in date it would give a false SUV
     item = _item(
-        RadionuclideCodeSequence=_code(*code) if code else [],
+        RadionuclideCodeSequence=_code(isotope.snomed_code, isotope.dicom_meaning) if isotope else [],
         Radiopharmaceutical=dicom_text(info.tracer, 64) if info.tracer else None,
         RadionuclideTotalDose=_decimal(info.injected_bq),
         RadionuclideHalfLife=_decimal(info.half_life_s),
@@ -242,7 +225,7 @@ def _tracer(info: ScanInfo) -> dict[str, Any]:
         RadiopharmaceuticalStartTime=f"{injected:%H%M%S}" if injected else None,
         RadiopharmaceuticalStartDateTime=f"{injected:%Y%m%d%H%M%S}" if injected else None,
     )
-    return {"RadiopharmaceuticalInformationSequence": [item] if code or len(item) > 1 else []}
+    return {"RadiopharmaceuticalInformationSequence": [item] if isotope or len(item) > 1 else []}
 
 
 def _timing(info: ScanInfo) -> dict[str, Any]:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import unicodedata
 import warnings
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from dataclasses import replace
+from datetime import datetime, timedelta, tzinfo
 from pathlib import Path
 
 from pydicom import Dataset, dcmread
 from pydicom.valuerep import DA, TM
 
 from petgan.core.errors import PetganError
+from petgan.core.sinogram import ScanInfo
 
 _ALWAYS = (
     "PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "StudyDate", "StudyTime",
@@ -20,6 +23,9 @@ _ALWAYS = (
 )  # fmt: skip
 _IF_KNOWN = ("IssuerOfPatientID", "PatientAge", "PatientWeight", "PatientSize", "StudyDescription")
 _SAME_VISIT = timedelta(hours=12)  # a study may run past midnight
+# How far a study's local time can lie from the scan's in UTC: zones span -12 to +14 h, and a study begins earlier.
+_IN_SOME_ZONE = (timedelta(hours=-18), timedelta(hours=17))
+_ZONE = "TimezoneOffsetFromUTC"
 
 
 def dicom_text(text: str, limit: int) -> str:
@@ -53,10 +59,30 @@ def join_study(own: Dataset, like: Path, start: datetime | None, same_frame: boo
         for keyword in _ALWAYS + tuple(k for k in _IF_KNOWN if source.get(k)):
             value = source.get(keyword)
             setattr(study, keyword, "" if value is None else str(value))
+        if _zone(source):
+            study.TimezoneOffsetFromUTC = source.TimezoneOffsetFromUTC.strip()
     if same_frame and not source.get("FrameOfReferenceUID"):
-        raise PetganError(f"{like}: has no Frame of Reference UID. Leave out --like-frame.")
+        raise PetganError(f"{like}: has no Frame of Reference UID. Leave out `like_frame`.")
     study.FrameOfReferenceUID = (source if same_frame else own).FrameOfReferenceUID
     return study
+
+
+def in_study_zone(info: ScanInfo, study: Dataset) -> ScanInfo:
+    """The times on one clock: the study's if both zones are known, or else the scan's own."""
+    if not (start := info.scan_start):
+        return info
+    zone, injected = _zone(study) or start.tzinfo, info.injection_time
+    return replace(info, scan_start=_in(zone, start), injection_time=injected and _in(zone, injected))
+
+
+def _in(zone: tzinfo | None, moment: datetime) -> datetime:
+    """A time without a zone is taken to be on that clock already."""
+    return moment.astimezone(zone) if zone and moment.tzinfo else moment.replace(tzinfo=zone)
+
+
+def _zone(study: Dataset) -> tzinfo | None:
+    offset = str(study.get(_ZONE)).strip()
+    return datetime.strptime(offset, "%z").tzinfo if re.fullmatch(r"[+-](0\d|1[0-4])[0-5]\d", offset) else None
 
 
 def _hashed_uid(purpose: bytes, subject: str, start: datetime | None, identity: bytes) -> str:
@@ -66,17 +92,17 @@ def _hashed_uid(purpose: bytes, subject: str, start: datetime | None, identity: 
 
 def _one_study(like: Path) -> Dataset:
     if not like.exists():
-        raise PetganError(f"{like}: no such file or folder. Give --like a DICOM image of the study, or its folder.")
+        raise PetganError(f"{like}: no such file or folder. Give `like` a DICOM image of the study, or its folder.")
     studies = {(header.StudyInstanceUID, str(header.get("PatientID"))): header for header in _headers(like)}
     if not studies:
-        raise PetganError(f"{like}: holds no DICOM image with a study. Give --like a DICOM image, or its folder.")
+        raise PetganError(f"{like}: holds no DICOM image with a study. Give `like` a DICOM image, or its folder.")
     if len(studies) > 1:
-        raise PetganError(f"{like}: holds {len(studies)} studies. Give --like one file of the right study.")
+        raise PetganError(f"{like}: holds {len(studies)} studies. Give `like` one file of the right study.")
     return next(iter(studies.values()))
 
 
 def _headers(like: Path) -> Iterator[Dataset]:
-    tags = [*_ALWAYS, *_IF_KNOWN, "FrameOfReferenceUID", "SeriesDate", "AcquisitionDate"]
+    tags = [*_ALWAYS, *_IF_KNOWN, _ZONE, "FrameOfReferenceUID", "SeriesDate", "AcquisitionDate"]
     for path in sorted(like.rglob("*")) if like.is_dir() else [like]:
         try:
             header = dcmread(path, stop_before_pixels=True, specific_tags=tags)
@@ -94,9 +120,16 @@ def _check_date(like: Path, source: Dataset, start: datetime | None) -> None:
     try:
         day, time = DA(text), TM(source.get("StudyTime") or "")
     except ValueError as error:
-        raise PetganError(f"{like}: its study date or time is unreadable. Give --like another file.") from error
-    if day != start.date() and not (time and abs(datetime.combine(day, time) - start) <= _SAME_VISIT):
+        raise PetganError(f"{like}: its study date or time is unreadable. Give `like` another file.") from error
+    zone = _zone(source)
+    earliest, latest = _IN_SOME_ZONE if start.tzinfo and not zone else (-_SAME_VISIT, _SAME_VISIT)
+    unzoned, start = bool(start.tzinfo and not zone), _in(zone or start.tzinfo, start).replace(tzinfo=None)
+    if time:
+        near = earliest <= datetime.combine(day, time) - start <= latest
+    else:
+        near = unzoned and (start + earliest).date() <= day <= (start + latest).date()
+    if day != start.date() and not near:
         raise PetganError(
             f"{like}: its study date, {day:%Y-%m-%d}, is not the scan's, {start:%Y-%m-%d}, so it may be another "
-            "visit or patient. Give --like an image of this scan's study, or leave it out."
+            "visit or patient. Give `like` an image of this scan's study, or leave it out."
         )

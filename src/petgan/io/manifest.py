@@ -1,76 +1,74 @@
-"""A cohort's manifest: a CSV table with one scan to a row, and the options that differ between scans."""
+"""A cohort's manifest: a table with one scan to a row, and a column for any option that differs between scans."""
 
 from __future__ import annotations
 
-import csv
-import io
+import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 from petgan.core.errors import PetganError
+from petgan.core.options import Options
+from petgan.io.tables import SUBJECT_HEADING, Table, read_cells, read_text
 
 MAX_BYTES = 10_000_000
-SUFFIXES = (".csv", ".tsv", ".txt")
-_SYNONYMS = {
-    "input": r"(input|file|path|scan|sinogram)s?(file|path|name)?",
-    "subject": r"(subject|participant|patient)s?(id)?|id",
-    "note": r"(note|comment|remark).*",
-}
+_INPUT = r"(input|file|path|scan|sinogram)s?(file|path|name)?"
+_NOTE = re.compile(r"note|comment|remark", re.I)
+_WHOLE_RUN = ("method", "device")
+Asked = TypeVar("Asked", bound=Options)
 
 
-def read_manifest(path: Path, columns: Collection[str]) -> list[tuple[int, dict[str, str]]]:
-    """The line number and filled cells of each row. `columns` are the headings allowed beside `input`."""
-    if path.stat().st_size > MAX_BYTES:
-        raise PetganError(f"{path}: a manifest may hold at most {MAX_BYTES // 10**6} MB. Split the cohort.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        header, lines = _table(path, text, columns)
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise PetganError(f"{path}: this is not a UTF-8 CSV file. In the spreadsheet, save it as CSV UTF-8.") from error
-    rows = []
-    for line, cells in lines:
-        if any(cell and not name for cell, name in zip(cells, header + [""] * len(cells), strict=False)):
-            raise PetganError(f"{path}: line {line} has a cell under no heading. Quote cells that hold a separator.")
-        row = {name: cell for name, cell in zip(header, cells, strict=False) if cell and name != "note"}
-        if "input" not in row:
-            raise PetganError(f"{path}: line {line} has no input. Name a scan there, or remove the line.")
-        rows.append((line, row))
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
+def read_manifest(path: Path, options: Asked) -> Iterator[tuple[Path, Asked, Collection[str]]]:
+    """Each row's scan, its options, and the names of the manifest's columns. A column is headed by a name or a flag."""
+    declared = {name: entry for name, entry in options.declared().items() if name not in _WHOLE_RUN}
+    flags = {name: entry.option.flag.partition("/")[0] for name, entry in declared.items()}
+    headings = {name: re.sub(r"[-_ ]", "", f"{name}|{flag}") for name, flag in flags.items()}
+    table = _table(path, {"input": _INPUT} | headings | {"subject": SUBJECT_HEADING})
+    columns = [name for name in table.header if not _NOTE.match(name)]
+    if unknown := [name for name in columns if name not in ("input", *declared)]:
+        raise PetganError(
+            f"{path}: the column '{unknown[0]}' is not an option. Call it 'note {unknown[0]}' to skip it, or name it "
+            "after an option that can differ between scans, such as subject, mu_map or frames."
+        )
+    rows = {line: row for line, row in table.rows.items() if not _is_comment(path, row)}
     if not rows:
         raise PetganError(f"{path}: there are no scans under the header. Add a row for each.")
-    return rows
+    fractional = [name for name in columns if name != "input" and declared[name].kind is float]
+    numbers = Table(path, table.separator, table.header, rows).numbers(fractional)
+    for line, row in rows.items():
+        if not row["input"]:
+            raise PetganError(f"{path}: line {line} has no input. Name a scan there, or remove the line.")
+        values: dict[str, Any] = {name: row[name] for name in columns if row[name] and name not in fractional}
+        values |= {name: numbers[line, name] for name in fractional if not math.isnan(numbers[line, name])}
+        for name in values.keys() & declared.keys():
+            if declared[name].kind is Path or (name == "weights" and os.path.exists(_beside(path, row[name]))):  # noqa: PTH110
+                values[name] = _beside(path, row[name])
+        try:
+            yield _beside(path, row["input"]), options.updated(values), columns
+        except PetganError as error:
+            raise PetganError(f"{path}, line {line}: {error}") from error
 
 
-def _table(path: Path, text: str, columns: Collection[str]) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The first row with an input column, and the rows under it. Titles may stand above; a bare list will do."""
-    found = []
-    for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        stripped = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-        lines = [(n, cells) for n, cells in stripped if any(cells) and not cells[0].startswith("#")]
-        for at, (_, cells) in enumerate(lines[:50]):
-            header = [_heading(cell, columns) for cell in cells]
-            if "input" in header:
-                found.append((header, lines[at + 1 :]))
-    names = [(n, [line.strip()]) for n, line in enumerate(text.splitlines(), 1) if line.strip()]
-    if not found and names and os.path.isfile(path.parent / names[0][1][0]):  # noqa: PTH113 - any text may stand there
-        return ["input"], names
-    if not found:
-        raise PetganError(f"{path}: no header row has an 'input' column. Start the table with: input,subject")
-    header, lines = max(found, key=lambda table: sum(map(bool, table[0])))
-    for name in filter(None, header):
-        if name not in ("input", "note", *columns):
-            known = ", ".join(("input", *columns))
-            raise PetganError(
-                f"{path}: the column '{name}' is not an option. Call it 'note {name}' to skip it, or one of: {known}."
-            )
-        if header.count(name) > 1 and name != "note":
-            raise PetganError(f"{path}: two columns stand for '{name}'. Remove one.")
-    return header, lines
+def _table(path: Path, headings: dict[str, str]) -> Table:
+    """A bare list of files needs no header."""
+    lines = {n: line.strip() for n, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1) if line.strip()}
+    if lines and os.path.isfile(_beside(path, next(iter(lines.values())))):  # noqa: PTH113 - any text may stand there
+        return Table(path, ",", ["input"], {n: {"input": line} for n, line in lines.items()})
+    return read_cells(path, headings, MAX_BYTES)
 
 
-def _heading(cell: str, columns: Collection[str]) -> str:
-    bare = re.sub(r"[\s_-]", "", cell).casefold()
-    patterns = {name: name.replace("_", "") for name in columns} | _SYNONYMS
-    return next((name for name, pattern in patterns.items() if re.fullmatch(pattern, bare)), cell)
+def _is_comment(path: Path, row: Mapping[str, str]) -> bool:
+    """A subject or a file may start with '#' too."""
+    first = next(iter(row.values()))
+    marked = first.startswith("# ") or (first.startswith("#") and first == row["input"])
+    return marked and not (row["input"] and os.path.exists(_beside(path, row["input"])))  # noqa: PTH110
+
+
+def _beside(manifest: Path, cell: str) -> Path:
+    return manifest.parent / os.path.expanduser(cell.replace("\\", "/"))  # noqa: PTH111 - which never raises

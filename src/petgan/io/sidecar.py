@@ -3,33 +3,50 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pydicom import Dataset
+
+from petgan.core.isotopes import find_isotope
 from petgan.core.sinogram import Correction, ScanInfo
-from petgan.io.dicom import nuclide
-from petgan.recon.settings import Method, Settings
+from petgan.io.atomic import read_json
+from petgan.io.dicom import FILE_PATTERN
 
 FORMAT_VERSION = 1
 _UNKNOWN = "n/a"
-_Parameters = list[tuple[str, str, float]]  # label, unit and value
 
 
-def write_sidecar(path: Path, infos: Sequence[ScanInfo], settings: Settings, own: dict[str, Any]) -> None:
+def write_sidecar(path: Path, infos: Sequence[ScanInfo], study: Dataset, own: dict[str, Any]) -> None:
     """A number that the source does not give is left out, never made up."""
-    keys = {"SidecarVersion": FORMAT_VERSION, **own, **_scan(infos[0]), **_times(infos), **_method(settings)}
-    text = json.dumps({key: value for key, value in keys.items() if value is not None}, indent=2)
+    weight_kg, height_m = (float(study.get(keyword) or 0) or None for keyword in ("PatientWeight", "PatientSize"))
+    keys = {"SidecarVersion": FORMAT_VERSION, **own, **_scan(infos[0]), **_times(infos)}
+    keys |= {"BodyWeight": weight_kg, "PatientSize": height_m}
+    text = json.dumps({key: value for key, value in keys.items() if value is not None}, indent=2, default=vars)
     path.write_text(text + "\n", encoding="utf-8")
 
 
+def unlisted_files(folder: Path) -> list[str]:
+    """Patterns for the files of a result whose sidecar lists none: one of version 0.1, or a damaged one."""
+    sidecar, slices = read_json(folder / "image.json"), f"dicom/{FILE_PATTERN}"
+    if not (str(sidecar.get("Software")).startswith("petgan") if sidecar else any(folder.glob(slices))):
+        return []
+    corrected = sidecar.get("CorrectionOptions", {})
+    traced = any(note.startswith(("Motion: ", "No motion stands out")) for note in sidecar.get("Notes", ()))
+    maps = ["attenuation_map.nii.gz", "attenuation_map.png"] * bool(corrected.get("attenuation"))
+    return ["image.json", "image.nii.gz", "preview.png", slices, *maps, *["motion.csv", "motion.png"] * traced]
+
+
 def _scan(info: ScanInfo) -> dict[str, Any]:
+    isotope = find_isotope(info.isotope)
     return {
-        "Manufacturer": "Siemens" if any(s in (info.scanner or "") for s in ("Siemens", "Biograph")) else _UNKNOWN,
+        "Manufacturer": info.manufacturer or _UNKNOWN,
         "ManufacturersModelName": info.scanner or _UNKNOWN,
         "Units": info.units,
         "TracerName": info.tracer or _UNKNOWN,
-        "TracerRadionuclide": nuclide(info.isotope) or _UNKNOWN,
+        "TracerRadionuclide": isotope.bids_name if isotope else info.isotope or _UNKNOWN,
         "InjectedRadioactivity": info.injected_bq / 1e6 if info.injected_bq else None,
         "InjectedRadioactivityUnits": "MBq" if info.injected_bq else None,
         "InjectedMass": _UNKNOWN,
@@ -46,6 +63,7 @@ def _times(infos: Sequence[ScanInfo]) -> dict[str, Any]:
     timed, decayed = all(info.duration_s for info in infos), Correction.DECAY in infos[0].corrections
     return {
         "TimeZero": f"{start:%H:%M:%S}" if start else None,
+        "TimeZone": re.sub(r"(..)$", r":\1", f"{start:%z}") if start and start.tzinfo else None,
         "ScanStart": 0,
         "InjectionStart": (injected - start).total_seconds() if start and injected else None,
         "FrameTimesStart": [info.frame_start_s or 0 for info in infos] if timed else None,
@@ -53,25 +71,4 @@ def _times(infos: Sequence[ScanInfo]) -> dict[str, Any]:
         "ImageDecayCorrected": decayed,
         "ImageDecayCorrectionTime": 0,
         "DecayCorrectionFactor": [i.decay_factor for i in infos] if all(i.decay_factor for i in infos) else None,
-    }
-
-
-def _method(settings: Settings) -> dict[str, Any]:
-    osem: _Parameters = [("iterations", "none", settings.iterations), ("subsets", "none", settings.subsets)]
-    psf: _Parameters = [("psf_fwhm", "mm", settings.psf_fwhm_mm)]
-    methods: dict[Method, tuple[str, _Parameters]] = {
-        Method.GAN: ("Modular GAN", [*psf, ("modules", "none", settings.modules), ("seed", "none", settings.seed)]),
-        Method.FBP: (f"2D FBP, {settings.filter} filter", [("cutoff", "Nyquist", settings.cutoff)]),
-        Method.OSEM: ("2D OSEM", osem),
-        Method.OSEM_PSF: ("2D OSEM-PSF", osem + psf),
-    }
-    name, parameters = methods[settings.method]
-    labels, units, values = zip(*parameters, strict=True)
-    return {
-        "ReconMethodName": name,
-        "ReconMethodParameterLabels": labels,
-        "ReconMethodParameterUnits": units,
-        "ReconMethodParameterValues": values,
-        "ReconFilterType": "Gaussian" if settings.post_filter_mm else "none",
-        "ReconFilterSize": settings.post_filter_mm or None,
     }

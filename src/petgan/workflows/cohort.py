@@ -8,19 +8,21 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
-from typing import Any
 
 from petgan.core.errors import PetganError, explain
-from petgan.core.naming import RECORD
+from petgan.core.naming import RECORD, folder_name
 from petgan.core.progress import Progress, part
-from petgan.io.atomic import check_folder, recover, contents
+from petgan.io.atomic import check_folder, is_intact, listed, move_result, read_json, recover
+from petgan.io.cohort import SIDECAR, Outcome, Status, read_record, update_record
+from petgan.io.sidecar import unlisted_files
 from petgan.workflows.jobs import Job, Task, plan
 from petgan.workflows.reconstruct import Prepared, engine, prepare, solve
 from petgan.workflows.reconstruct_options import ReconstructOptions
-from petgan.workflows.record import Outcome, Status, update_record
 from petgan.workflows.result import Result
 
 Report = Callable[[Outcome], None]
+_STALE = "holds a result of other data or options. Give another `out`, or add `overwrite=True`."
+_WITHHELD = "The cause may name an input, so it is only printed. Run the command again to see it."
 
 
 def reconstruct_cohort(
@@ -39,53 +41,55 @@ def reconstruct_cohort(
     A scan that fails gives a failed outcome and the rest go on. Results that an earlier run finished are kept.
     `report` is called with each outcome as it is settled.
     """
-    folder = Path(out)
+    folder, methods = Path(out), [methods] if isinstance(methods, str) else methods
     paths = [Path(sources)] if isinstance(sources, str | os.PathLike) else [Path(source) for source in sources]
-    jobs = plan(paths, folder, options or ReconstructOptions(), [methods] if isinstance(methods, str) else methods)
-    outcomes = {task.folder: outcome_of(job, task, Status.PENDING) for job in jobs for task in job.tasks}
-    cohort = folder not in outcomes
+    for place in (folder, *(entry.folder for entry in read_record(folder))):
+        recover(place)
+    jobs = plan(paths, folder, options or ReconstructOptions(), methods, overwrite)
+    tasks = {task.folder: task for job in jobs for task in job}
+    outcomes = {place: task.outcome(Status.PENDING) for place, task in tasks.items()}
     check_folder(folder, overwrite or (folder / RECORD).is_file())
+    if any(len(place.relative_to(folder).parts) > 1 for place in tasks):
+        for entry in read_record(folder):
+            if entry.folder.parent == folder:
+                move_result(entry.folder, folder_name(entry.method), SIDECAR, unlisted_files)
 
     def settle(outcome: Outcome) -> None:
         outcomes[outcome.folder] = outcome
         if report:
             report(outcome)
 
-    jobs = [job for job in (unfinished(job, overwrite, settle) for job in jobs) if job.tasks]
-    if cohort:
-        update_record(folder, outcomes.values())
+    def record() -> None:
+        if folder not in outcomes:
+            update_record(folder, (_coded(o) if tasks[o.folder].options.subject else o for o in outcomes.values()))
+
+    jobs = [left for job in jobs if (left := unfinished(job, overwrite, settle))]
+    record()
     try:
         if scheduler and jobs:
             from petgan.workflows.cluster import run_on_cluster
 
-            run_on_cluster(jobs, overwrite, scheduler, settle, progress)
+            run_on_cluster(jobs, run_remotely, overwrite, scheduler, settle, progress)
         else:
             run_jobs(jobs, overwrite, settle, progress)
     finally:
-        if cohort and jobs:
-            update_record(folder, outcomes.values())
+        if jobs:
+            record()
     return list(outcomes.values())
 
 
-def outcome_of(job: Job, task: Task, status: Status, message: str = "", summary: Any = None) -> Outcome:
-    options = task.options
-    return Outcome(job.source, options.subject or "", options.method_name, task.folder, status, message, summary)
-
-
 def unfinished(job: Job, overwrite: bool, report: Report) -> Job:
-    """The job without the tasks that are finished already, or whose folders hold something else."""
+    """The tasks that are left, without those that are finished and whole, or whose folders hold another result."""
     left = []
-    for task in job.tasks:
-        earlier = None if overwrite else task.earlier_result()
-        if earlier and task.has_images:
-            recover(task.folder)
-            report(outcome_of(job, task, Status.KEPT, summary=earlier))
-        elif not (overwrite or earlier) and contents(task.folder):
-            message = f"{task.folder}: holds a result of other data or options. Give another -o, or add --overwrite."
-            report(outcome_of(job, task, Status.FAILED, message))
+    for task in job:
+        files = {} if overwrite else listed(task.folder / SIDECAR)
+        if not (overwrite or _may_replace(task)):
+            report(task.outcome(Status.FAILED, f"{task.folder}: {_STALE}"))
+        elif files and all(is_intact(task.folder / name, total) for name, total in files.items()):
+            report(task.outcome(Status.KEPT, summary=read_json(task.folder / SIDECAR)))
         else:
             left.append(task)
-    return replace(job, tasks=tuple(left))
+    return left
 
 
 def run_jobs(jobs: Sequence[Job], overwrite: bool, report: Report, progress: Progress | None = None) -> None:
@@ -99,18 +103,20 @@ def run_jobs(jobs: Sequence[Job], overwrite: bool, report: Report, progress: Pro
             if told:
                 told(fraction)
 
+        task = job[0]
+        spill = next(folder for folder in (task.folder, *task.folder.absolute().parents) if folder.is_dir())
         try:
-            return prepare(job.source, job.tasks[0].options, advance)
+            return prepare(task.source, task.options, advance, len(job), spill, task.subject)
         except Exception as error:
-            return _message(job, error)
+            return _message(task, error)
 
-    def write(job: Job, task: Task, result: Result) -> None:
+    def write(task: Task, result: Result) -> None:
         try:
-            result.save(task.folder, overwrite or bool(task.earlier_result()), task.stamp)
+            result.save(task.folder, overwrite or _may_replace(task), {"Provenance": task.provenance})
         except Exception as error:
-            report(outcome_of(job, task, Status.FAILED, _message(job, error)))
+            report(task.outcome(Status.FAILED, _message(task, error)))
         else:
-            report(outcome_of(job, task, Status.DONE, summary=result.summary))
+            report(task.outcome(Status.DONE, summary=result.summary))
 
     reading: Future[Prepared | str] | None = None
     writing: Future[None] | None = None
@@ -120,23 +126,22 @@ def run_jobs(jobs: Sequence[Job], overwrite: bool, report: Report, progress: Pro
                 told = part(progress, number / len(jobs), (number + 1) / len(jobs))
                 scan, reading = reading.result() if reading else read(job, part(told, 0, 0.2)), None
                 if isinstance(scan, str):
-                    for task in job.tasks:
-                        report(outcome_of(job, task, Status.FAILED, scan))
+                    for task in job:
+                        report(task.outcome(Status.FAILED, scan))
                     continue
-                for task in job.tasks:
+                for task in job:
                     engine(task.options)  # no device or bad weights would fail every scan, so they end the run
                 if number + 1 < len(jobs):
                     reading = reader.submit(read, jobs[number + 1])
-                for n, task in enumerate(job.tasks):
-                    share = part(part(told, 0.2, 1), n / len(job.tasks), (n + 1) / len(job.tasks))
+                for n, task in enumerate(job):
                     try:
-                        result = solve(scan, task.options, share, spill=_nearest_folder(task.folder))
+                        result = solve(scan, task.options, part(part(told, 0.2, 1), n / len(job), (n + 1) / len(job)))
                     except Exception as error:
-                        report(outcome_of(job, task, Status.FAILED, _message(job, error)))
+                        report(task.outcome(Status.FAILED, _message(task, error)))
                         continue
                     if writing:
                         writing.result()
-                    writing = writer.submit(write, job, task, result)
+                    writing = writer.submit(write, task, result)
                     del result
             if writing:
                 writing.result()
@@ -144,10 +149,25 @@ def run_jobs(jobs: Sequence[Job], overwrite: bool, report: Report, progress: Pro
             stopping.set()
 
 
-def _message(job: Job, error: Exception) -> str:
+def run_remotely(job: Job, overwrite: bool) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    left = unfinished(job, overwrite, outcomes.append)  # a lost worker may have finished some of it
+    run_jobs([left] if left else [], overwrite, outcomes.append)
+    return outcomes
+
+
+def _may_replace(task: Task) -> bool:
+    """Whether the folder holds no result but this very one, or one that has lost its sidecar."""
+    sidecar = read_json(task.folder / SIDECAR)
+    return not sidecar or sidecar.get("Provenance", {}).get("Stamp") == task.provenance["Stamp"]
+
+
+def _coded(outcome: Outcome) -> Outcome:
+    """For the record. A damaged header can name files that no list holds, so only a known message is safe."""
+    message = f"Its folder {_STALE}" if outcome.message.endswith(_STALE) else outcome.message and _WITHHELD
+    return replace(outcome, source=Path(), message=message)
+
+
+def _message(task: Task, error: Exception) -> str:
     text = explain(error)
-    return text if isinstance(error, PetganError) or job.source.name in text else f"{job.source}: {text}"
-
-
-def _nearest_folder(path: Path) -> Path:
-    return next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
+    return text if isinstance(error, PetganError) or task.source.name in text else f"{task.source}: {text}"

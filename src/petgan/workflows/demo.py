@@ -13,10 +13,11 @@ from petgan.core.geometry import Array
 from petgan.core.image import Image
 from petgan.core.progress import Progress, part
 from petgan.core.scanners import find_scanner
-from petgan.io.atomic import output_folder
+from petgan.io.atomic import output_folder, read_json
 from petgan.io.nifti import write_nifti
 from petgan.io.scans.stir import write_stir
-from petgan.recon.settings import Method, Settings
+from petgan.io.sidecar import unlisted_files
+from petgan.recon.methods import Fbp, Method, Osem
 from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol
 from petgan.simulation.brain import brain
@@ -47,22 +48,19 @@ def demo(
     The other methods get the iterations and filters that suit them best, chosen with the truth in hand.
     """
     common = ReconstructOptions(device=device, subject="demo", matrix=128)
-    with output_folder(Path(out), overwrite) as folder:
+    with output_folder(Path(out), overwrite, record="demo.json", unlisted=_unlisted) as folder:
         device, _ = engine(common)
         subject = _simulate(folder / "scan.hs")
-        scan = prepare(folder / "scan.hs", common)
+        scan = prepare(folder / "scan.hs", common, methods=len(_NAMES))
         truth = subject.truth(scan.grid)
         write_nifti(folder / "truth.nii.gz", truth)
         scores, panels = [], []
         for number, (method, name) in enumerate(_NAMES.items(), 1):
             options, told = replace(common, method=method), part(progress, number / 5, (number + 1) / 5)
             settings = "nothing tuned"
-            if method != Method.GAN:
-                start = Settings(method, scan.psf_fwhm_mm, device=device)
-                best, _ = tune(scan.frames[0][0], scan.grid, start, truth.values[::-1])  # planes count toward the feet
-                options = replace(
-                    options, filter=best.filter, iterations=best.iterations, post_filter_mm=best.post_filter_mm
-                )
+            if isinstance(start := options.reconstructor(method), Fbp | Osem):
+                best, _ = tune(scan.beds(0)[0], scan.grid, start, truth.values[::-1], device)  # planes count footward
+                options = options.updated(vars(best))
                 passes = best.filter if method == Method.FBP else f"{best.subsets} x {best.iterations}"
                 settings = f"{passes}, {f'{best.post_filter_mm:g} mm' if best.post_filter_mm else 'no'} filter"
             result = solve(scan, options, told)
@@ -71,6 +69,13 @@ def demo(
             panels.append((f"{name}\n{settings}", f"error {scores[-1].error:.1%}", result.image))
         draw_comparison(folder / "comparison.png", truth, panels)
     return scores
+
+
+def _unlisted(folder: Path) -> list[str]:
+    if read_json(folder / "gan/image.json").get("Subject") != "demo":
+        return []
+    results = [f"{method}/{name}" for method in _NAMES for name in unlisted_files(folder / method)]
+    return [*results, "scan.hs", "scan.s", "truth.nii.gz", "comparison.png"]
 
 
 def _simulate(header: Path) -> Subject:

@@ -1,176 +1,189 @@
-"""Planning a run: which scans there are, what each is called, where its results go, and which exist already."""
+"""Planning a run: which scans there are, what each is called, where its results go, and what they are made from."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from petgan import __version__
 from petgan.core.errors import PetganError
 from petgan.core.naming import distinct_subjects, folder_name
+from petgan.core.overrides import Overrides
 from petgan.corrections.scan import identify
-from petgan.io.manifest import SUFFIXES, read_manifest
-from petgan.networks.sources import shipped_weights
+from petgan.io.atomic import checksum
+from petgan.io.cohort import SIDECAR, Outcome, Status, differences, read_record
+from petgan.io.manifest import is_manifest, read_manifest
+from petgan.networks.sources import locate
+from petgan.recon.methods import Method, uses
 from petgan.workflows.reconstruct_options import ReconstructOptions
-from petgan.workflows.record import read_record
 
-_FILE_COLUMNS = ("norm", "acf", "mu_map", "background", "randoms", "scatter", "e7_folder")
-_NUMBER_COLUMNS = ("calibration", "keep", "psf_fwhm")
-_COLUMNS = ("subject", "like", "frames", "patient_position", *_FILE_COLUMNS, *_NUMBER_COLUMNS)
-_Options = TypeVar("_Options")
+CHECKED_BYTES = 2**28  # a larger input is known by its size and time, as reading it twice would slow the run
+# These describe one scan, as files and geometry do. All other options must agree among the results of a method.
+_OWN = {"subject", "weight_kg", "like_frame", "calibration", "mu_scale", "mu_shift_mm", "keep_seed", "turns"}
+_OWN |= {"reference_frame", *Overrides.declared()}
+_OWN_IN_MANIFEST = {"psf_fwhm_mm", "frames", "keep"}
+_NO_EFFECT = {"device", "label", "weights_sha256"}
 
 
 @dataclass(frozen=True)
 class Task:
     """One scan by one method."""
 
+    source: Path
+    subject: str
     options: ReconstructOptions
     folder: Path
-    stamp: str  # a hash of the inputs' sizes and times, the options and petgan's version
+    provenance: dict[str, Any]  # hashes and settings, by which a later run knows the result
 
-    def earlier_result(self) -> dict[str, Any] | None:
-        """The sidecar of this very task, if a run has written it."""
-        try:
-            sidecar = json.loads((self.folder / "image.json").read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            return None
-        return sidecar if isinstance(sidecar, dict) and sidecar.get("Stamp") == self.stamp else None
-
-    @property
-    def has_images(self) -> bool:
-        return all((self.folder / name).exists() for name in ("image.nii.gz", "dicom", "preview.png"))
+    def outcome(self, status: Status, message: str = "", summary: dict[str, Any] | None = None) -> Outcome:
+        return Outcome(self.source, self.subject, self.options.method_name, self.folder, status, message, summary)
 
 
-@dataclass(frozen=True)
-class Job:
-    """The tasks that share one reading of a scan."""
-
-    source: Path
-    tasks: tuple[Task, ...]
+Job = Sequence[Task]  # the tasks that share one reading of a scan
 
 
-@dataclass(frozen=True)
-class _Entry:
-    source: Path
-    name: str
-    files: tuple[Path, ...]  # the header first
-    options: ReconstructOptions
-
-
-def is_manifest(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
-
-
-def plan(sources: Sequence[Path], out: Path, options: ReconstructOptions, methods: Sequence[str] = ()) -> list[Job]:
+def plan(
+    sources: Sequence[Path],
+    out: Path,
+    options: ReconstructOptions,
+    methods: Sequence[str] = (),
+    overwrite: bool = False,
+) -> list[Job]:
     """Results go to `out`, under the subject if there are several scans, and under the method if there are several."""
-    variants = list(dict.fromkeys(replace(options, method=m).method for m in methods)) or [options.method]  # type: ignore[arg-type]
-    if options.label and len(variants) > 1:
-        raise PetganError("--label: names one method, but there are several. Run them one by one.")
-    entries = _entries(sources, options)
-    for flag, value in (("--subject", options.subject), ("--like", options.like)):
-        if value and len(entries) > 1:
-            raise PetganError(f"{flag}: would file several scans as one patient. Use a manifest's {flag[2:]} column.")
-    by_subject, by_method = _levels(out, len(entries) > 1 or any(map(is_manifest, sources)), len(variants) > 1)
-    subjects = distinct_subjects(*zip(*((e.source, e.name, e.options.subject) for e in entries), strict=True))
-    jobs = []
-    for entry, subject in zip(entries, subjects, strict=True):
-        home = out / folder_name(subject) if by_subject else out
-        owns = (replace(entry.options, method=method, subject=subject) for method in variants)
-        tasks = (
-            Task(o, home / folder_name(o.method_name) if by_method else home, _stamp(entry.files, o)) for o in owns
-        )
-        jobs.append(Job(entry.source, tuple(tasks)))
-    return jobs
+    variants = list(dict.fromkeys(options.updated({"method": m}).method for m in methods or [options.method]))
+    digest, weights = cache(_file_digest), cache(lambda spec, sha256: locate(spec, sha256).sha256)
+    earlier, scans = read_record(out), _scans(sources, options, digest)
+    for name in ("subject", "like", "weight_kg"):
+        if getattr(options, name) and len(scans) > 1:
+            raise PetganError(f"`{name}`: would file several scans as one patient. Use a manifest's column for it.")
+    if len(variants) > 1 and any(scan.options.label for scan in scans):
+        raise PetganError("`label`: names one method, but there are several. Run them one by one.")
+    jobs = [[_task(scan, method, weights) for method in variants] for scan in _named(scans, earlier, out)]
+    tasks = [task for job in jobs for task in job]
+    _refuse_pooling(tasks, earlier, out, overwrite)
+    several = len(scans) > 1 or any(map(is_manifest, sources))
+    by_subject, by_method = _levels(out, earlier, several, {task.options.method_name for task in tasks})
+
+    def placed(task: Task) -> Task:
+        parts = [task.subject] * by_subject + [task.options.method_name] * by_method
+        return replace(task, folder=out.joinpath(*map(folder_name, parts)))
+
+    return [list(map(placed, job)) for job in jobs]
 
 
-def anchored(options: _Options) -> _Options:
-    """Options, or a job, with absolute paths, for a worker that has another working folder."""
-    changes: dict[str, Any] = {}
-    for name, value in vars(options).items():
-        if isinstance(value, Path):
-            changes[name] = value.absolute()
-        elif name == "weights" and value and value not in shipped_weights() and os.path.exists(value):  # noqa: PTH110
-            changes[name] = str(Path(value).absolute())
-        elif name == "tasks":
-            changes[name] = tuple(map(anchored, value))
-        elif name in ("options", "load"):
-            changes[name] = anchored(value)
-    return replace(options, **changes)  # type: ignore[type-var]
+def input_files(source: Path, options: ReconstructOptions) -> list[Path]:
+    """Every file that a reconstruction reads, but for the weights."""
+    found: list[Path] = []
+    for path in (source, *(value for value in options.given().values() if isinstance(value, Path))):
+        found += sorted(path.rglob("*")) if path.is_dir() else [path]
+        with suppress(PetganError, OSError):  # reading it will say why, without stopping the other scans
+            found += identify(path).files
+    return list(dict.fromkeys(found))
 
 
-def _levels(out: Path, by_subject: bool, by_method: bool) -> tuple[bool, bool]:
-    """Whether subjects and methods get subfolders. A cohort keeps its levels, as a result would hide those under it."""
-    rows = [row for row in read_record(out) if (out / row["folder"]).is_dir()]
-    if rows:
-        has_methods = all(Path(row["folder"]).name == folder_name(row["method"]) for row in rows)
-        has_subjects = len(Path(rows[0]["folder"]).parts) > has_methods
-    elif (out / "image.json").exists():
-        has_subjects = has_methods = False
-    else:
-        return by_subject, by_method
-    for asked, present, what in ((by_subject, has_subjects, "scan"), (by_method, has_methods, "method")):
-        if asked and not present:
-            raise PetganError(f"{out}: holds results of one {what}, with no subfolder for others. Give another -o.")
-    return has_subjects, has_methods
-
-
-def _entries(sources: Sequence[Path], options: ReconstructOptions) -> list[_Entry]:
-    """Each scan once, though a wildcard may have named both its header and its data."""
-    entries: dict[object, _Entry] = {}
+def _scans(sources: Sequence[Path], options: ReconstructOptions, digest: Callable[[Path], str]) -> list[Task]:
+    """Each scan once, though a wildcard may have named both its header and its data. `subject` holds its own name."""
+    scans: dict[object, Task] = {}
     for source in sources:
-        for path, own in _rows(source, options) if is_manifest(source) else [(source, options)]:
-            try:
+        for path, own, columns in read_manifest(source, options) if is_manifest(source) else [(source, options, ())]:
+            name, files = path.name.partition(".")[0] or "scan", [path]
+            with suppress(PetganError, OSError):
                 found = identify(path)
-                entry = _Entry(path, found.name, found.files, own)
-            except (PetganError, OSError):  # reading it will say why, without stopping the other scans
-                entry = _Entry(path, path.name.partition(".")[0] or "scan", (path,), own)
-            entries.setdefault((entry.files[0].resolve(), own), entry)
-    if not entries:
+                name, files = found.name, list(found.files)
+            selection = (own.load.frames, own.load.keep, own.load.keep_seed)
+            provenance = {
+                "Place": _hash(files[0].resolve(), selection),
+                "Data": _hash([digest(file) for file in files], selection),
+                "Inputs": _hash([digest(file) for file in input_files(files[0], own)]),
+                "SharedSettings": _OWN_IN_MANIFEST.intersection(columns),
+            }
+            scans.setdefault((files[0].resolve(), own), Task(path, name, own, Path(), provenance))
+    if not scans:
         raise PetganError("There is no scan to reconstruct. Name a sinogram or a manifest.")
-    return list(entries.values())
+    return list(scans.values())
 
 
-def _rows(manifest: Path, options: ReconstructOptions) -> Iterable[tuple[Path, ReconstructOptions]]:
-    for line, row in read_manifest(manifest, _COLUMNS):
-        paths = {
-            name: manifest.parent / Path(row[name].replace("\\", "/")).expanduser()
-            for name in ("input", "like", *_FILE_COLUMNS)
-            if name in row
-        }
-        try:
-            numbers = {name: _number(name, row[name]) for name in _NUMBER_COLUMNS if name in row}
-            cells: dict[str, Any] = row | paths | numbers
-            source = cells.pop("input")
-            if "psf_fwhm" in cells:
-                cells["psf_fwhm_mm"] = cells.pop("psf_fwhm")
-            own = {name: cells.pop(name) for name in ("subject", "like", "psf_fwhm_mm") if name in cells}
-            yield source, replace(options, **own, load=replace(options.load, **cells))
-        except PetganError as error:
-            raise PetganError(f"{manifest}, line {line}: {error}") from error
+def _named(scans: list[Task], earlier: Sequence[Outcome], out: Path) -> list[Task]:
+    """A scan that the cohort holds keeps its subject, even if it has moved, and no other scan takes that subject."""
+    known = {o.subject: o.summary for o in earlier if o.summary and "Provenance" in o.summary}
+    given, taken = [scan.options.subject for scan in scans], set(known)
+    unclaimed = {subject: facts["Provenance"] for subject, facts in known.items() if subject not in given}
+    for key in ("Place", "Data"):
+        holders: dict[str, list[str]] = {}
+        for subject, provenance in unclaimed.items():
+            holders.setdefault(provenance[key], []).append(subject)
+        for n, scan in enumerate(scans):
+            subjects = holders.get(scan.provenance[key], [])
+            if key == "Place" and subjects and scan.options.subject and scan.options.subject not in known:
+                raise PetganError(
+                    f"{scan.source}: is in {out} already, as '{subjects[0]}', and would count twice. "
+                    "Give it that subject, or another `out`."
+                )
+            same = [s for s in subjects if key == "Place" or known[s].get("Source") == scan.source.name]
+            if same and not given[n]:
+                given[n] = subject = same[0]
+                subjects.remove(subject)
+                del unclaimed[subject]
+                if "Source" not in known[subject]:  # it was coded, and stays so
+                    scans[n] = replace(scan, options=replace(scan.options, subject=subject))
+    names = distinct_subjects([scan.source for scan in scans], [scan.subject for scan in scans], given, taken)
+    return [replace(scan, subject=name) for scan, name in zip(scans, names, strict=True)]
 
 
-def _number(column: str, text: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise PetganError(f"in the {column} '{text}', the comma could mark decimals or thousands. Use a point or none.")
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        raise PetganError(f"the {column} '{text}' is not a number. Write one such as 4.5, without a unit.") from None
+def _task(scan: Task, method: Method, weights: Callable[[str | None, str | None], str]) -> Task:
+    options = replace(scan.options, method=method)
+    declared = {
+        name: d for name, d in options.declared(options).items() if uses(method, name) and name not in _NO_EFFECT
+    }
+    values = {name: bool(d.value) if d.kind is Path else d.value for name, d in declared.items() if name != "subject"}
+    values |= {"weights": weights(options.weights, options.weights_sha256)} if "weights" in values else {}
+    values = json.loads(json.dumps({"version": __version__} | values, default=str))
+    own = _OWN | scan.provenance["SharedSettings"] | {name for name, d in declared.items() if d.kind is Path}
+    shared = {name: value for name, value in values.items() if name not in own}
+    stamp = _hash(scan.provenance["Inputs"], scan.subject, values)
+    return replace(scan, options=options, provenance=scan.provenance | {"SharedSettings": shared, "Stamp": stamp})
 
 
-def _stamp(files: Iterable[Path], options: ReconstructOptions) -> str:
-    facts = []
-    for path in (*files, *options.input_files):
-        try:
-            found = sorted(path.iterdir()) if path.is_dir() else [path]
-            facts += [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in found]
-        except OSError:
-            continue
-    asked = anchored(replace(options, device="auto"))
-    return hashlib.sha256(ascii((__version__, facts, asked)).encode()).hexdigest()[:32]
+def _refuse_pooling(tasks: Sequence[Task], earlier: Sequence[Outcome], out: Path, overwrite: bool) -> None:
+    replaced = {(task.subject, task.options.method_name) for task in tasks if overwrite}
+    asked = {task.options.method_name.casefold() for task in tasks}
+    staying = (o for o in earlier if o.summary and o.status != Status.FAILED and (o.subject, o.method) not in replaced)
+    settings = [(o.method, o.settings) for o in staying if o.method.casefold() in asked]
+    settings += [(task.options.method_name, task.provenance["SharedSettings"]) for task in tasks]
+    for method, difference in differences(settings).items():
+        raise PetganError(
+            f"{out}: would hold results of other settings under one name, '{method}': {difference}. Name the new "
+            "settings with `label`, give another `out`, or redo every scan with `overwrite=True`."
+        )
+
+
+def _levels(out: Path, earlier: Sequence[Outcome], several: bool, methods: Collection[str]) -> tuple[bool, bool]:
+    """Whether subjects and methods get subfolders. A cohort keeps its levels, and gains one for a second method."""
+    held = [o for o in earlier if o.folder.is_dir()]
+    if not held and not (out / SIDECAR).exists():
+        return several, len(methods) > 1
+    both = any(o.folder.parent != out for o in held)
+    by_method = both or (bool(held) and all(o.folder.name == folder_name(o.method) for o in held))
+    by_subject = both or (bool(held) and not by_method)
+    if (several and not by_subject) or (len(methods) > 1 and not held):
+        what = "scan" if several else "method"
+        raise PetganError(f"{out}: holds results of one {what}, with no subfolder for others. Give another `out`.")
+    return by_subject, by_method or (by_subject and len({*methods, *(o.method for o in held)}) > 1)
+
+
+def _file_digest(path: Path) -> str:
+    with suppress(OSError):
+        if (status := path.stat()).st_size > CHECKED_BYTES:
+            return f"{status.st_size} {status.st_mtime_ns}"
+        return checksum(path) if path.is_file() else ""
+    return ""
+
+
+def _hash(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,26 +16,27 @@ from pydicom import Dataset
 from petgan.core.device import choose_device
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid
-from petgan.core.image import to_patient
+from petgan.core.image import Image, ImageSeries, to_patient
 from petgan.core.naming import default_subject
 from petgan.core.progress import Progress, part
 from petgan.core.sinogram import ScanInfo, Sinogram
 from petgan.corrections.scan import Scan, Totals, identify, load_scan
 from petgan.corrections.settings import MOTION_FRAME_S
 from petgan.io.dicom import check_size
-from petgan.io.dicom_study import join_study, new_study
+from petgan.io.dicom_study import in_study_zone, join_study, new_study
 from petgan.io.frame_store import FrameStore
 from petgan.recon.beds import stitch_beds
-from petgan.recon.settings import Method, Settings
-from petgan.workflows.reconstruct_options import ReconstructOptions, uses
+from petgan.recon.methods import Gan, Reconstructor, resolution_mm
+from petgan.workflows.reconstruct_options import ReconstructOptions
 from petgan.workflows.result import Result
 
 if TYPE_CHECKING:
-    from petgan.corrections.artefacts import Corrected, Mapped
+    from petgan.corrections.artefacts import Corrected
     from petgan.networks.weights import Model
+    from petgan.operators.support import Support
 
 MAX_VOXELS = 400_000_000  # in one frame
-UNKNOWN_PSF_BINS = 1.5  # cautious, as too wide a kernel rings
+Beds = tuple[Sinogram, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +45,15 @@ class Prepared:
 
     source: Path
     subject: str
-    frames: Scan | Mapped  # the beds of each frame, read on demand
+    frames: int
+    beds: Callable[[int], Beds]  # of a frame
+    supports: dict[tuple[int, int], Support | None]  # by frame and bed, as far as they have been sought
     gated: bool
     grid: Grid
-    psf_fwhm_mm: float
-    psf_guessed: bool
     study: Dataset
     corrected: Corrected | None
     totals: dict[tuple[int, int], Totals]  # filled as the frames are read
+    spill: Path | None  # the folder for frames that do not fit in memory
 
 
 def reconstruct(
@@ -62,80 +64,78 @@ def reconstruct(
     return solve(prepare(Path(source), options, part(progress, 0, 0.1)), options, part(progress, 0.1, 1))
 
 
-def prepare(source: Path, options: ReconstructOptions, progress: Progress | None = None) -> Prepared:
-    """Bad input is refused here, and as far as possible before torch is imported."""
-    load, correcting = options.load, options.correct.motion or options.correct.attenuation
+def prepare(
+    source: Path,
+    options: ReconstructOptions,
+    progress: Progress | None = None,
+    methods: int = 1,
+    spill: Path | None = None,
+    subject: str | None = None,
+) -> Prepared:
+    """Each frame is read once for all `methods`. Bad input is refused as far as possible before torch is imported."""
+    load = options.load
     if options.correct.motion and load.frames is None and identify(source).list_mode:
         load = replace(load, frames=f"every {MOTION_FRAME_S:g}s")
-    scan = load_scan(source, load, part(progress, 0, 0.5 if correcting else 1))
-    typical = scan[scan.reference]
-    first, subject = typical[0], options.subject or default_subject(source, scan.name)
+    scan = load_scan(source, load, part(progress, 0, 0.4))
+    typical, subject = scan[scan.reference], subject or options.subject or default_subject(source, scan.name)
     _check_size(source, typical, 1 if options.correct.motion else len(scan), options)
-    fingerprint = hashlib.sha256(np.ascontiguousarray(first.values[::4]).data).digest()
-    study = new_study(subject, first.info.scan_start, fingerprint)
-    if options.like:
-        study = join_study(study, options.like, first.info.scan_start, options.like_frame)
-    known_mm = first.info.resolution_fwhm_mm if options.psf_fwhm_mm is None else options.psf_fwhm_mm
-    psf_fwhm_mm = UNKNOWN_PSF_BINS * first.geometry.bin_mm if known_mm is None else known_mm
+    study = _study(subject, typical[0], options)
+    corrected = _correct(source, scan, options, part(progress, 0.4, 0.8))
+    frames = len(corrected.frames if corrected else scan)
 
-    from petgan.recon.methods import choose_grid
+    def read(number: int) -> Beds:
+        return (corrected.frames[number],) if corrected else typical if number == scan.reference else scan[number]
 
-    frames: Scan | Mapped = scan
-    corrected, samples = None, sorted({scan.reference, len(scan) - 1})
-    if correcting:
-        from petgan.corrections.artefacts import Mapped, correct
+    from petgan.operators.support import find_support, whole_field
+    from petgan.recon.grid import grid_holding
 
-        if len(typical) > 1:
-            raise PetganError(f"{source}: --correct works on one bed position. Reconstruct the beds one by one.")
-        singles, told = Mapped(scan, lambda beds: beds[0]), part(progress, 0.5, 1)
-        mu_map = scan.mu_map if options.correct.motion and len(scan) > 1 else None
-        corrected = correct(singles, options.correct, psf_fwhm_mm, str(source), told, mu_map=mu_map)
-        frames = Mapped(corrected.frames, lambda sinogram: (sinogram,))
-        samples = [min(index, len(frames) - 1) for index in samples]
-    grid = choose_grid((bed for index in samples for bed in frames[index]), options.matrix, options.pixel_mm)
-    gated = scan.gated and len(frames) > 1
-    return Prepared(source, subject, frames, gated, grid, psf_fwhm_mm, known_mm is None, study, corrected, scan.totals)
+    geometry, store, supports = typical[0].geometry, FrameStore[Beds](spill), {}
+    smallest, largest = (grid_holding(held, geometry.bin_mm, options.matrix) for held in ([], [whole_field(geometry)]))
+    if ahead := methods > 1 or (options.pixel_mm is None and smallest != largest):
+        for number in range(frames):
+            beds = read(number)
+            store.put(number, beds, sum(3 * bed.values.nbytes for bed in beds))  # with its two terms
+            supports |= {(number, n): find_support(bed) for n, bed in enumerate(beds)}
+            part(progress, 0.8, 1)((number + 1) / frames)
+    grid = grid_holding(supports.values(), geometry.bin_mm, options.matrix)
+    grid = replace(grid, pixel_mm=options.pixel_mm or grid.pixel_mm)
+    beds_of, gated = store.get if ahead else read, scan.gated and frames > 1
+    return Prepared(source, subject, frames, beds_of, supports, gated, grid, study, corrected, scan.totals, spill)
 
 
-def solve(
-    scan: Prepared, options: ReconstructOptions, progress: Progress | None = None, spill: Path | None = None
-) -> Result:
-    """Reconstruct every frame. Those that do not fit in memory wait in the folder `spill`."""
-    from petgan.recon import methods
+def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None = None) -> Result:
+    """Reconstruct every frame by one method."""
+    from petgan.recon import run
 
-    device, model = engine(options)
-    asked = Settings(**{f.name: getattr(options, f.name) for f in fields(Settings)})
-    settings = replace(asked, device=device, psf_fwhm_mm=scan.psf_fwhm_mm * uses(options.method, "psf_fwhm_mm"))
-    images, misfits, beds = FrameStore(spill), [], 0
-    infos: list[ScanInfo] = []
-    for number, frame in enumerate(scan.frames):
-        beds, geometry = len(frame), frame[0].geometry
-        settings = replace(settings, subsets=min(settings.subsets, geometry.views))
-        steps = np.linspace(number, number + 1, beds + 1) / len(scan.frames)
+    device, method = engine(options)
+    images, infos, estimates = FrameStore[Image](scan.spill), list[ScanInfo](), []
+    for number in range(scan.frames):
+        beds = scan.beds(number)
+        steps = np.linspace(number, number + 1, len(beds) + 1) / scan.frames
         solved = [
-            methods.reconstruct(bed, scan.grid, settings, model, part(progress, steps[n], steps[n + 1]))
-            for n, bed in enumerate(frame)
+            run.reconstruct(
+                bed, scan.grid, method, device, part(progress, *steps[n : n + 2]), scan.supports.get((number, n))
+            )
+            for n, bed in enumerate(beds)
         ]
-        volume, info = stitch_beds([bed.values for bed in solved], frame)
-        image = to_patient(volume, scan.grid.pixel_mm, geometry.plane_mm, info)
+        volume, info = stitch_beds([bed.values for bed in solved], beds)
+        image = to_patient(volume, scan.grid.pixel_mm, beds[0].geometry.plane_mm, info)
         if not np.isfinite([image.values.min(), image.values.max()]).all():
             raise PetganError(f"{scan.source}: the image overflowed. Check the data's number format and byte order.")
-        if images and not _same_place(images[0].values.shape, infos[0], image.values.shape, info):
+        if infos and not _same_place(images.get(0), image):
             raise PetganError(f"{scan.source}: its frames cover different places. Reconstruct them one by one.")
-        images.append(image)
-        infos.append(info)
-        misfits.append(float(np.sqrt(np.mean([bed.misfit**2 for bed in solved]))))
+        images.put(number, image, image.values.nbytes)
+        infos.append(in_study_zone(info, scan.study))
+        estimates.append([replace(bed, values=np.empty(0, np.float32), maps={}) for bed in solved])
+    starts_s, durations_s = zip(*((info.frame_start_s or 0.0, info.duration_s) for info in infos), strict=True)
     return Result(
-        images=images,
+        images=ImageSeries(images.get, scan.frames, *((starts_s, durations_s) if all(durations_s) else (None, None))),
         infos=tuple(infos),
-        misfits=tuple(misfits),
-        notes=_notes(scan, options, infos),
+        estimates=estimates,
         source=scan.source,
         subject=scan.subject,
         options=options,
-        settings=settings,
-        weights=None if model is None else {"Name": model.name, "SHA256": model.sha256},
-        beds=beds,
+        device=device,
         gated=scan.gated,
         study=scan.study,
         corrected=scan.corrected,
@@ -143,21 +143,43 @@ def solve(
     )
 
 
-def engine(options: ReconstructOptions) -> tuple[str, Model | None]:
-    """The device, and the GAN's weights on it. They are loaded once for any number of scans."""
-    device = choose_device(options.device)
-    if options.method != Method.GAN:
-        return device, None
-    local = options.weights and os.path.exists(options.weights)  # noqa: PTH110 - a URL is not always a valid path
-    changed = Path(options.weights or "").stat().st_mtime_ns if local else 0
-    return device, _weights(options.weights, options.weights_sha256, device, changed)
+def engine(options: ReconstructOptions) -> tuple[str, Reconstructor]:
+    """The device and the method. The GAN's weights are loaded once for any number of scans."""
+    device, method = choose_device(options.device), options.reconstructor(options.method)
+    if not isinstance(method, Gan):
+        return device, method
+    local = method.weights and os.path.exists(method.weights)  # noqa: PTH110 - a URL is not always a valid path
+    changed = Path(method.weights or "").stat().st_ctime_ns if local else 0
+    return device, replace(method, network=_network(method.weights, method.weights_sha256, device, changed))
 
 
 @lru_cache(maxsize=2)
-def _weights(spec: str | None, sha256: str | None, device: str, _changed: int) -> Model:
-    from petgan.networks.weights import load_weights
+def _network(weights: str | None, sha256: str | None, device: str, _changed: int) -> Model:
+    return Gan(weights=weights, weights_sha256=sha256).loaded(device)
 
-    return load_weights(spec, sha256, device)
+
+def _study(subject: str, first: Sinogram, options: ReconstructOptions) -> Dataset:
+    fingerprint = hashlib.sha256(np.ascontiguousarray(first.values[::4]).data).digest()
+    study = new_study(subject, first.info.scan_start, fingerprint)
+    if options.like:
+        study = join_study(study, options.like, first.info.scan_start, options.like_frame)
+    if options.weight_kg:
+        study.PatientWeight = f"{options.weight_kg:.6g}"
+    return study
+
+
+def _correct(source: Path, scan: Scan, options: ReconstructOptions, progress: Progress) -> Corrected | None:
+    if not (options.correct.motion or options.correct.attenuation):
+        return None
+    from petgan.corrections.artefacts import Mapped, correct
+
+    first, *others = scan[scan.reference]
+    if others:
+        raise PetganError(f"{source}: `motion` and `attenuation` take one bed position. Reconstruct each on its own.")
+    psf_fwhm_mm, device = resolution_mm(options.psf_fwhm_mm, first.info, first.geometry), choose_device(options.device)
+    mu_map = scan.mu_map if options.correct.motion and len(scan) > 1 else None
+    frames = Mapped(scan, lambda beds: beds[0])
+    return correct(frames, options.correct, psf_fwhm_mm, str(source), progress, mu_map=mu_map, device=device)
 
 
 def _check_size(source: Path, beds: Sequence[Sinogram], frames: int, options: ReconstructOptions) -> None:
@@ -166,21 +188,9 @@ def _check_size(source: Path, beds: Sequence[Sinogram], frames: int, options: Re
     if planes * matrix**2 > MAX_VOXELS:
         raise PetganError(
             f"{source}: {planes} planes of {matrix} x {matrix} pass the limit of {MAX_VOXELS:,} voxels. "
-            "Give a smaller --matrix."
+            "Give a smaller `matrix`."
         )
 
 
-def _same_place(shape: tuple[int, ...], info: ScanInfo, other_shape: tuple[int, ...], other: ScanInfo) -> bool:
-    return shape == other_shape and np.allclose(info.centre_lps_mm, other.centre_lps_mm, atol=0.1)
-
-
-def _notes(scan: Prepared, options: ReconstructOptions, infos: Sequence[ScanInfo]) -> tuple[str, ...]:
-    notes = [note for info in infos for note in info.notes]
-    if scan.psf_guessed and uses(options.method, "psf_fwhm_mm"):
-        notes.append(
-            f"The scanner's resolution is unknown, so a cautious {UNKNOWN_PSF_BINS:g} bins "
-            f"({scan.psf_fwhm_mm:.2f} mm) was assumed. Give it with --psf-fwhm."
-        )
-    if scan.gated:
-        notes.append("The gates are stored, in order, as the time slices of a dynamic series.")
-    return tuple(dict.fromkeys(notes))
+def _same_place(one: Image, other: Image) -> bool:
+    return one.values.shape == other.values.shape and np.allclose(one.affine_lps, other.affine_lps, atol=0.1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,39 +14,37 @@ import numpy as np
 from pydicom import Dataset
 
 from petgan import __version__
-from petgan.core.image import Image
-from petgan.core.sinogram import ScanInfo
+from petgan.core.image import Image, ImageSeries
+from petgan.core.naming import without_names
+from petgan.core.options import Options, spelled
+from petgan.core.sinogram import ScanInfo, missing
 from petgan.corrections.scan import Totals
-from petgan.corrections.timing import missing
 from petgan.io.atomic import output_folder
-from petgan.io.dicom import FILE_PATTERN, SeriesLabel, write_dicom
+from petgan.io.cohort import IMAGE, SIDECAR
+from petgan.io.dicom import SeriesLabel, write_dicom
 from petgan.io.nifti import nifti_series
 from petgan.io.preview import write_preview
-from petgan.io.sidecar import write_sidecar
-from petgan.recon.settings import Method, Settings
-from petgan.workflows.reconstruct_options import ReconstructOptions, uses
+from petgan.io.sidecar import unlisted_files, write_sidecar
+from petgan.recon.methods import UNKNOWN_PSF_BINS, Reconstructor, uses
+from petgan.workflows.jobs import input_files
+from petgan.workflows.reconstruct_options import ReconstructOptions
 
 if TYPE_CHECKING:
     from petgan.corrections.artefacts import Corrected
-
-# What an earlier result may have left that this one does not replace by name.
-_STALE = (f"dicom/{FILE_PATTERN}", "attenuation_map.nii.gz", "attenuation_map.png", "motion.csv", "motion.png")
+    from petgan.recon.run import Estimate
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
     """`images`, `infos` and `misfits` have one item for each frame or gate."""
 
-    images: Sequence[Image]
+    images: ImageSeries
     infos: tuple[ScanInfo, ...]
-    misfits: tuple[float, ...]  # RMS of data minus projected image, over the data's noise
-    notes: tuple[str, ...]  # steps taken and assumptions made
+    estimates: Sequence[Sequence[Estimate]]  # by frame and bed, less their volumes
     source: Path
     subject: str
     options: ReconstructOptions  # as asked
-    settings: Settings  # as run
-    weights: dict[str, str] | None
-    beds: int
+    device: str
     gated: bool
     study: Dataset
     corrected: Corrected | None
@@ -54,54 +53,82 @@ class Result:
     @property
     def image(self) -> Image:
         """The image of a static scan, or the mean over time of a series."""
-        first = self.images[0]
-        if len(self.images) == 1:
-            return first
-        durations = np.array([info.duration_s or 1 for info in self.infos], np.float32)
-        mean = np.zeros_like(first.values)
-        for image, share in zip(self.images, durations / durations.sum(), strict=True):
-            mean += share * image.values
-        return replace(first, values=mean)
+        return self.images[0] if len(self.images) == 1 else self.images.mean()
 
     @property
+    def method(self) -> Reconstructor:
+        """As it ran."""
+        return self.estimates[0][0].method
+
+    @property
+    def misfits(self) -> tuple[float, ...]:
+        """RMS of data minus projected image, over the data's noise."""
+        return tuple(_rms([bed.misfit for bed in frame]) for frame in self.estimates)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Steps taken and assumptions made."""
+        notes = [note for info in self.infos for note in info.notes]
+        notes += [note for frame in self.estimates for bed in frame for note in bed.notes]
+        stated = (self.options.psf_fwhm_mm, self.infos[0].resolution_fwhm_mm)
+        if stated == (None, None) and uses(self.options.method, "psf_fwhm_mm"):
+            notes.append(
+                f"The scanner's resolution is unknown, so a cautious {UNKNOWN_PSF_BINS:g} bins "
+                f"({self.method.blur_mm:.2f} mm) was assumed. Give it with `psf_fwhm_mm`."
+            )
+        if self.gated:
+            notes.append("The gates are stored, in order, as the time slices of a dynamic series.")
+        start = self.infos[0].scan_start
+        if self.options.like and start and start.tzinfo and "TimezoneOffsetFromUTC" not in self.study:
+            notes.append("The study states no time zone, so its own time stays local, and the scan's as in the header.")
+        return tuple(dict.fromkeys(self._coded(spelled(note)) for note in notes))
+
+    @cached_property
     def summary(self) -> dict[str, Any]:
-        """petgan's own keys in `image.json`."""
-        first, info = self.images[0], self.infos[0]
+        """petgan's own keys in `image.json`. If the subject was given, they name no input."""
+        first, info, own = self.images[0], self.infos[0], self.method.sidecar()
         raw = all(total.delayeds is not None for total in self.totals)
+        beds = [bed for frame in self.estimates for bed in frame]
+        if "Weights" in own:
+            own["Weights"]["Name"] = self._coded(own["Weights"]["Name"])
         return {
             "Subject": self.subject,
             "Method": self.options.method_name,
             "Software": f"petgan {__version__}",
             "IntendedUse": "Research output, not for clinical use",
-            "Source": self.source.name,
+            "Source": None if self.options.subject else self.source.name,
             "Matrix": first.values.shape[::-1],
             "VoxelSize": [round(mm, 6) for mm in first.voxel_mm[::-1]],
             "Units": first.units,
             "Frames": len(self.images),
-            "Beds": self.beds,
+            "Beds": len(self.estimates[0]),
             "AcquisitionMode": "gated" if self.gated else "dynamic" if len(self.images) > 1 else "static",
             "Prompts": round(sum(total.prompts for total in self.totals)) if raw else None,
             "Delayeds": round(sum(total.delayeds or 0 for total in self.totals)) if raw else None,
             "CorrectionsApplied": sorted(map(str, info.corrections)),
-            "CorrectionsMissing": list(missing(info)),
-            "DataMisfit": round(float(np.sqrt(np.mean(np.square(self.misfits)))), 4),
+            "CorrectionsMissing": missing(info),
+            "DataMisfit": round(_rms(self.misfits), 4),
             "FrameDataMisfit": [round(misfit, 4) for misfit in self.misfits],
-            "Notes": self.notes,
-            "Weights": self.weights,
-            "Settings": {
-                name: value for name, value in asdict(self.settings).items() if uses(self.settings.method, name)
+            **{
+                key: round(float(np.mean([bed.facts[key] for bed in beds if key in bed.facts])), 6)
+                for key in dict.fromkeys(key for bed in beds for key in bed.facts)
             },
-            "InputOptions": _given(self.options.load),
-            "CorrectionOptions": _given(self.options.correct),
+            "Notes": self.notes,
+            "Weights": None,
+            **own,
+            "Settings": own["Settings"] | {"device": self.device},
+            "InputOptions": self._given(self.options.load),
+            "CorrectionOptions": self._given(self.options.correct),
         }
 
-    def save(self, folder: str | os.PathLike[str], overwrite: bool = False, stamp: str | None = None) -> None:
-        """Write the folder whole or not at all. `stamp` is kept in the sidecar, for a rerun to recognise."""
-        named = (self.source, *self.options.input_files)
-        inputs = (file for path in named for file in (path.rglob("*") if path.is_dir() else [path]))
-        with output_folder(Path(folder), overwrite, record="image.json", inputs=inputs) as staging:
+    def save(
+        self, folder: str | os.PathLike[str], overwrite: bool = False, more: Mapping[str, Any] | None = None
+    ) -> None:
+        """Write the folder whole or not at all. `more` holds further keys for the sidecar."""
+        inputs = self._inputs
+        with output_folder(Path(folder), overwrite, record=SIDECAR, inputs=inputs, unlisted=unlisted_files) as staging:
             with ThreadPoolExecutor(1) as pool:  # compression needs no interpreter lock
-                nifti = pool.submit(self._write_nifti, staging / "image.nii.gz")
+                nifti = pool.submit(self._write_nifti, staging / IMAGE)
                 write_dicom(staging / "dicom", self.images, self.infos, self.study, self._label())
                 over_time = f", mean of {len(self.images)} frames" * (len(self.images) > 1)
                 title = f"{self.subject}, {self.options.method_name}{over_time}"
@@ -109,7 +136,21 @@ class Result:
                 nifti.result()
             if self.corrected:
                 self.corrected.write(staging)
-            write_sidecar(staging / "image.json", self.infos, self.settings, self.summary | {"Stamp": stamp})
+            write_sidecar(staging / SIDECAR, self.infos, self.study, {**self.summary, **(more or {})})
+
+    @cached_property
+    def _inputs(self) -> list[Path]:
+        weights = Path(self.options.weights or "")
+        local = [weights, weights.resolve()] if self.options.weights and os.path.exists(weights) else []  # noqa: PTH110
+        named = [value for value in self.options.given().values() if isinstance(value, Path)]
+        return [self.source, *named, *local, *input_files(self.source, self.options)]
+
+    def _coded(self, text: str) -> str:
+        return without_names(text, self._inputs) if self.options.subject else text
+
+    def _given(self, options: Options) -> dict[str, Any]:
+        """Files go by name alone, as folders are often named for patients."""
+        return {name: self._coded(v.name) if isinstance(v, Path) else v for name, v in options.given().items()}
 
     def _write_nifti(self, path: Path) -> None:
         steps_s = set(np.diff([info.frame_start_s or 0 for info in self.infos]).round(3))
@@ -118,27 +159,19 @@ class Result:
                 writer.add(image)
 
     def _label(self) -> SeriesLabel:
-        settings = self.settings
-        passes = f"{settings.iterations}i{settings.subsets}s"
-        method = {
-            Method.GAN: "Modular GAN" + " Module 1" * (settings.modules == 1),
-            Method.FBP: f"FBP {settings.filter}",
-            Method.OSEM: f"OSEM2D {passes}",
-            Method.OSEM_PSF: f"OSEM2D PSF {passes}",
-        }[settings.method]
-        absent = ", ".join(missing(self.infos[0]))
+        method, absent, weights = self.method, ", ".join(missing(self.infos[0])), self.summary["Weights"]
+        comments = [f"Corrections missing: {absent}."] * bool(absent)
+        if weights:
+            comments.append(f"Weights: {weights['Name']}, SHA-256 {weights['SHA256']}.")
         return SeriesLabel(
-            method=method + " gated" * self.gated,
+            method=method.series_label() + " gated" * self.gated,
             name=self.options.label,
-            kernel=f"XYZ Gauss{settings.post_filter_mm:.2f}" if settings.post_filter_mm else "All-pass",
-            number=901 + list(Method).index(settings.method),
-            whole_body=self.beds > 1,
-            comment=f"Corrections missing: {absent}." if absent else "",
+            kernel=f"XYZ Gauss{method.post_filter_mm:.2f}" if method.post_filter_mm else "All-pass",
+            number=method.series_number,
+            whole_body=self.summary["Beds"] > 1,
+            comment=" ".join(comments),
         )
 
 
-def _given(options: Any) -> dict[str, Any]:
-    """The fields that differ from their defaults. Files go by name alone, as folders are often named for patients."""
-    defaults = asdict(type(options)())
-    given = {name: value for name, value in asdict(options).items() if value != defaults[name]}
-    return {name: value.name if isinstance(value, Path) else value for name, value in given.items()}
+def _rms(values: Sequence[float]) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
