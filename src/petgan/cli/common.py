@@ -23,16 +23,11 @@ class _Console(Console):
 console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-class DeviceName(str):
-    AUTO = "auto"
-    value = property(str)
-
-
 Out = Annotated[Path, typer.Option("-o", "--out", "--output", metavar="OUT", help="The folder to write.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an earlier result. Other files in its folder are kept.")
 ]
-Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help=device.HELP, parser=DeviceName)]
+Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help=device.HELP)]
 
 
 @contextmanager
