@@ -16,6 +16,7 @@ from petgan.core.errors import PetganError
 from petgan.core.naming import distinct_subjects, folder_name
 from petgan.core.overrides import Overrides
 from petgan.corrections.scan import identify
+from petgan.corrections.scan import input_files as scan_files
 from petgan.io.atomic import checksum
 from petgan.io.cohort import SIDECAR, Outcome, Status, differences, read_record
 from petgan.io.manifest import is_manifest, read_manifest
@@ -79,12 +80,12 @@ def plan(
 
 def input_files(source: Path, options: ReconstructOptions) -> list[Path]:
     """Every file that a reconstruction reads, but for the weights."""
-    found: list[Path] = []
-    for path in (source, *(value for value in options.given().values() if isinstance(value, Path))):
-        found += sorted(path.rglob("*")) if path.is_dir() else [path]
-        with suppress(PetganError, OSError):  # reading it will say why, without stopping the other scans
-            found += identify(path).files
-    return list(dict.fromkeys(found))
+    found = [source]
+    with suppress(PetganError, OSError):  # reading it will say why, without stopping the other scans
+        found = list(scan_files(source, options.load))
+    if like := options.like:
+        found += sorted(like.rglob("*")) if like.is_dir() else [like]
+    return found
 
 
 def _scans(sources: Sequence[Path], options: ReconstructOptions, digest: Callable[[Path], str]) -> list[Task]:
