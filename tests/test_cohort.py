@@ -17,11 +17,11 @@ import numpy as np
 import pytest
 from ball_scan import SMALL, ball_and_level, petgan, write_scan
 
-from petgan.core.errors import PetganError
-from petgan.io.cohort import Outcome, Status, differences, read_cohort, update_record
-from petgan.corrections.scan import Scan
-from petgan.networks.sources import shipped_weights
 from petgan import read_image
+from petgan.core.errors import PetganError
+from petgan.corrections.scan import Scan
+from petgan.io.cohort import Outcome, Status, differences, read_cohort, update_record
+from petgan.networks.sources import shipped_weights
 from petgan.workflows import cluster, cohort, result
 from petgan.workflows.jobs import plan
 from petgan.workflows.reconstruct_options import ReconstructOptions
@@ -118,11 +118,12 @@ def test_changed_weights_are_noticed(scans, tmp_path):
 def test_a_damaged_result_is_made_again(scans, tmp_path, name, damage):
     out, command = tmp_path / "out", ("reconstruct", *scans[:2], "-o", tmp_path / "out", *QUICK)
     petgan(*command)
-    size = (out / "s1" / name).stat().st_size
+    whole = read_image(out / "s1/dicom").values
     damage(out / "s1" / name)
     assert bool(read_cohort(out)[0].summary) != name.startswith("image")
     assert (petgan(*command).exit_code, statuses(out)) == (0, ["done", "kept"])
-    assert (out / "s1" / name).stat().st_size == pytest.approx(size, abs=4)
+    np.testing.assert_array_equal(read_image(out / "s1/dicom").values, whole)
+    assert (out / "s1" / name).exists() and read_cohort(out)[0].summary
 
 
 def test_a_scan_keeps_its_subject_and_no_other_takes_it(tmp_path):
@@ -178,6 +179,7 @@ def test_with_subjects_given_no_input_is_named(tmp_path):
     np.ones((9, 42, 48), "<f4").tofile(write_scan(tmp_path / "Smith/Smith norm.hs").with_suffix(".s"))
     broken = write_scan(tmp_path / "b.hs")
     broken.write_text(broken.read_text().replace("b.s", "Smith lost.s"))
+    broken.with_suffix(".s").unlink()
     weights = shutil.copy(shipped_weights()["compact"], tmp_path / "Smith.safetensors")
     rows = "input,subject,norm\nSmith/Smith_pet.hs,#1,Smith/Smith norm.hs\nSmith/absent.hs,s2,\nb.hs,s3,\n"
     (tmp_path / "Smith.csv").write_text(rows)
@@ -203,7 +205,10 @@ def test_each_frame_is_read_once_for_all_methods(tmp_path, monkeypatch):
 
 def test_released_results_open_and_can_be_added_to_or_overwritten(scans, tmp_path):
     out = shutil.copytree(Path(__file__).parent / "released/cohort", tmp_path / "out")
-    assert [(o.subject, o.method, bool(o.summary)) for o in read_cohort(out)] == [("s1", "osem", True), ("s2", "osem", True)]
+    assert [(o.subject, o.method, bool(o.summary)) for o in read_cohort(out)] == [
+        ("s1", "osem", True),
+        ("s2", "osem", True),
+    ]
     assert read_image(out / "s2").values.mean() == pytest.approx(2 * read_image(out / "s1").values.mean(), rel=1e-3)
     (out / "s1/motion.csv").write_text("mine")
     assert "--overwrite" in petgan("reconstruct", *scans[:2], "-o", out, *QUICK).stderr
@@ -337,9 +342,7 @@ def test_several_scans_are_never_filed_as_one_patient(scans, tmp_path):
 def test_manifests_as_people_save_them(scans, tmp_path, text):
     (tmp_path / "m.csv").write_text(text, encoding="utf-8", newline="")
     jobs = plan([tmp_path / "m.csv"], tmp_path / "out", ReconstructOptions(psf_fwhm_mm=3))
-    found = [
-        (task.source, task.subject, task.options.psf_fwhm_mm, task.folder) for job in jobs for task in job
-    ]
+    found = [(task.source, task.subject, task.options.psf_fwhm_mm, task.folder) for job in jobs for task in job]
     assert found == [(scans[0], "../Zoë", 4.5, tmp_path / "out/_Zoë"), (scans[1], "s2", 3, tmp_path / "out/s2")]
 
 
@@ -360,10 +363,10 @@ def test_a_bare_list_of_files_is_a_manifest(scans, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("input,attenuation\na.hs,mu.nii", "'attenuation' is not an option"),
+        ("input,ct\na.hs,mu.nii", "'ct' is not an option"),
         ("input,subject\na.hs,x\nb.hs,X", "shares the subject"),
         ("input,subject\n,x", "line 2 has no input"),
-        ("input;calibration\na.hs;1,234", "line 2, .* decimals or thousands"),
+        ("input;calibration\na.hs;1,234", "line 2: .* decimals or thousands"),
         ("subject\nx", "no header row"),
     ],
 )

@@ -2,6 +2,8 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import nibabel as nib
@@ -13,6 +15,7 @@ from ball_scan import BALL_LPS_MM, SMALL, ball_and_level, petgan, write_scan
 from siemens_scan import BODY, STACK, write_sinogram
 
 import petgan as api
+from petgan.core.sinogram import Correction
 from petgan.networks.presets import build_generator, network_config
 from petgan.networks.weights import save_weights
 from petgan.workflows import demo, result
@@ -103,6 +106,16 @@ def test_the_weight_reaches_the_sidecar_and_dicom(scan, tmp_path):
     petgan("reconstruct", scan, "-o", tmp_path / "out", *QUICK, "--weight", 71.5)
     assert pydicom.dcmread(tmp_path / "out/dicom/petgan-00001.dcm").PatientWeight == 71.5
     assert sidecar(tmp_path / "out")["BodyWeight"] == 71.5
+
+
+def test_suv_can_be_read_from_our_own_result(tmp_path):
+    stated = dict(scan_start=datetime(2024, 3, 1, 12, tzinfo=UTC), injected_bq=1e8, half_life_s=6586.2, duration_s=60)
+    scan = api.reconstruct(write_scan(tmp_path / "s.hs"), api.ReconstructOptions(method="fbp", matrix=8, weight_kg=50))
+    info = replace(scan.infos[0], **stated, injection_time=datetime(2024, 3, 1, 11, tzinfo=UTC), units="Bq/mL")
+    replace(scan, infos=(replace(info, corrections=frozenset(Correction), isotope="F-18"),)).save(tmp_path / "out")
+    per_bq_ml = 50_000 / (1e8 * 0.5 ** (3600 / 6586.2))
+    for path in (tmp_path / "out", tmp_path / "out/dicom"):
+        assert api.read_image(path, suv=True).values.max() == pytest.approx(scan.image.values.max() * per_bq_ml, 1e-3)
 
 
 def test_raw_counts_are_reported(tmp_path):

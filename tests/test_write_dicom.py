@@ -133,7 +133,9 @@ def test_a_header_in_utc_joins_a_local_study(tmp_path, day, time, zone, written)
     start = datetime(2024, 3, 1, 23, 30, tzinfo=UTC)
     study = join_study(new_study("s", start, b""), study_at(tmp_path, day, time, zone), start)
     info = in_study_zone(replace(FULL, scan_start=start, injection_time=start - timedelta(hours=1)), study)
-    write_dicom(tmp_path / "d", [to_patient(np.ones((1, 4, 4), "f4"), 2, 2, info)], [info], study, SeriesLabel("", "", 1))
+    write_dicom(
+        tmp_path / "d", [to_patient(np.ones((1, 4, 4), "f4"), 2, 2, info)], [info], study, SeriesLabel("", "", 1)
+    )
     file = pydicom.dcmread(tmp_path / "d/petgan-00001.dcm")
     injected = file.RadiopharmaceuticalInformationSequence[0].RadiopharmaceuticalStartTime
     assert (file.SeriesDate, file.SeriesTime, injected, file.TimezoneOffsetFromUTC) == written
@@ -195,4 +197,6 @@ def test_frames_come_back_from_disk(tmp_path, monkeypatch):
     store = frame_store.FrameStore(tmp_path)
     for count, image in enumerate(images, 1):
         store.put(count - 1, image, image.values.nbytes)
-        np.testing.assert_array_equal([store.get(n).values for n in range(count)], [given.values for given in images[:count]])
+        np.testing.assert_array_equal(
+            [store.get(n).values for n in range(count)], [given.values for given in images[:count]]
+        )

@@ -40,6 +40,11 @@ def read_manifest(path: Path, options: Asked) -> Iterator[tuple[Path, Asked, Col
     if not rows:
         raise PetganError(f"{path}: there are no scans under the header. Add a row for each.")
     fractional = [name for name in columns if name != "input" and declared[name].kind is float]
+    for line, text in ((line, row[name]) for line, row in rows.items() for name in fractional):
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):  # a wrong guess would scale an image by 1000
+            raise PetganError(
+                f"{path}, line {line}: in '{text}', the comma could mark decimals or thousands. Use a point or none."
+            )
     numbers = Table(path, table.separator, table.header, rows).numbers(fractional)
     for line, row in rows.items():
         if not row["input"]:

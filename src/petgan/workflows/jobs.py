@@ -100,7 +100,7 @@ def _scans(sources: Sequence[Path], options: ReconstructOptions, digest: Callabl
             selection = (own.load.frames, own.load.keep, own.load.keep_seed)
             provenance = {
                 "Place": _hash(files[0].resolve(), selection),
-                "Data": _hash([digest(file) for file in files], selection),
+                "Data": _hash(name, [digest(file) for file in files], selection),
                 "Inputs": _hash([digest(file) for file in input_files(files[0], own)]),
                 "SharedSettings": _OWN_IN_MANIFEST.intersection(columns),
             }
@@ -126,10 +126,8 @@ def _named(scans: list[Task], earlier: Sequence[Outcome], out: Path) -> list[Tas
                     f"{scan.source}: is in {out} already, as '{subjects[0]}', and would count twice. "
                     "Give it that subject, or another `out`."
                 )
-            same = [s for s in subjects if key == "Place" or known[s].get("Source") == scan.source.name]
-            if same and not given[n]:
-                given[n] = subject = same[0]
-                subjects.remove(subject)
+            if subjects and not given[n]:
+                given[n] = subject = subjects.pop(0)
                 del unclaimed[subject]
                 if "Source" not in known[subject]:  # it was coded, and stays so
                     scans[n] = replace(scan, options=replace(scan.options, subject=subject))

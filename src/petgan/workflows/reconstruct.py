@@ -19,8 +19,8 @@ from petgan.core.geometry import Grid
 from petgan.core.image import Image, ImageSeries, to_patient
 from petgan.core.naming import default_subject
 from petgan.core.progress import Progress, part
-from petgan.core.sinogram import ScanInfo, Sinogram
-from petgan.corrections.scan import Scan, Totals, identify, load_scan
+from petgan.core.sinogram import ScanInfo, Sinogram, Totals
+from petgan.corrections.scan import Scan, identify, load_scan
 from petgan.corrections.settings import MOTION_FRAME_S
 from petgan.io.dicom import check_size
 from petgan.io.dicom_study import in_study_zone, join_study, new_study
@@ -52,7 +52,7 @@ class Prepared:
     grid: Grid
     study: Dataset
     corrected: Corrected | None
-    totals: dict[tuple[int, int], Totals]  # filled as the frames are read
+    totals: dict[tuple[int, int], Totals | None]  # filled as the frames are read
     spill: Path | None  # the folder for frames that do not fit in memory
 
 
@@ -80,11 +80,16 @@ def prepare(
     typical, subject = scan[scan.reference], subject or options.subject or default_subject(source, scan.name)
     _check_size(source, typical, 1 if options.correct.motion else len(scan), options)
     study = _study(subject, typical[0], options)
-    corrected = _correct(source, scan, options, part(progress, 0.4, 0.8))
-    frames = len(corrected.frames if corrected else scan)
+    totals: dict[tuple[int, int], Totals | None] = {}
 
-    def read(number: int) -> Beds:
-        return (corrected.frames[number],) if corrected else typical if number == scan.reference else scan[number]
+    def measured(number: int) -> Beds:
+        beds = typical if number == scan.reference else scan[number]
+        totals.update({(number, n): bed.totals for n, bed in enumerate(beds)})
+        return beds
+
+    corrected = _correct(source, scan, measured, options, part(progress, 0.4, 0.8))
+    frames = len(corrected.frames if corrected else scan)
+    read = (lambda number: (corrected.frames[number],)) if corrected else measured
 
     from petgan.operators.support import find_support, whole_field
     from petgan.recon.grid import grid_holding
@@ -100,7 +105,7 @@ def prepare(
     grid = grid_holding(supports.values(), geometry.bin_mm, options.matrix)
     grid = replace(grid, pixel_mm=options.pixel_mm or grid.pixel_mm)
     beds_of, gated = store.get if ahead else read, scan.gated and frames > 1
-    return Prepared(source, subject, frames, beds_of, supports, gated, grid, study, corrected, scan.totals, spill)
+    return Prepared(source, subject, frames, beds_of, supports, gated, grid, study, corrected, totals, spill)
 
 
 def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None = None) -> Result:
@@ -139,7 +144,7 @@ def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None
         gated=scan.gated,
         study=scan.study,
         corrected=scan.corrected,
-        totals=tuple(scan.totals.values()),
+        totals=tuple(filter(None, scan.totals.values())),
     )
 
 
@@ -168,17 +173,19 @@ def _study(subject: str, first: Sinogram, options: ReconstructOptions) -> Datase
     return study
 
 
-def _correct(source: Path, scan: Scan, options: ReconstructOptions, progress: Progress) -> Corrected | None:
+def _correct(
+    source: Path, scan: Scan, read: Callable[[int], Beds], options: ReconstructOptions, progress: Progress
+) -> Corrected | None:
     if not (options.correct.motion or options.correct.attenuation):
         return None
     from petgan.corrections.artefacts import Mapped, correct
 
-    first, *others = scan[scan.reference]
+    first, *others = read(scan.reference)
     if others:
         raise PetganError(f"{source}: `motion` and `attenuation` take one bed position. Reconstruct each on its own.")
     psf_fwhm_mm, device = resolution_mm(options.psf_fwhm_mm, first.info, first.geometry), choose_device(options.device)
     mu_map = scan.mu_map if options.correct.motion and len(scan) > 1 else None
-    frames = Mapped(scan, lambda beds: beds[0])
+    frames = Mapped(range(len(scan)), lambda number: read(number)[0])
     return correct(frames, options.correct, psf_fwhm_mm, str(source), progress, mu_map=mu_map, device=device)
 
 

@@ -17,8 +17,7 @@ from petgan import __version__
 from petgan.core.image import Image, ImageSeries
 from petgan.core.naming import without_names
 from petgan.core.options import Options, spelled
-from petgan.core.sinogram import ScanInfo, missing
-from petgan.corrections.scan import Totals
+from petgan.core.sinogram import ScanInfo, Totals, missing
 from petgan.io.atomic import output_folder
 from petgan.io.cohort import IMAGE, SIDECAR
 from petgan.io.dicom import SeriesLabel, write_dicom
@@ -87,7 +86,7 @@ class Result:
     def summary(self) -> dict[str, Any]:
         """petgan's own keys in `image.json`. If the subject was given, they name no input."""
         first, info, own = self.images[0], self.infos[0], self.method.sidecar()
-        raw = all(total.delayeds is not None for total in self.totals)
+        raw = self.totals and all(total.delayeds is not None for total in self.totals)
         beds = [bed for frame in self.estimates for bed in frame]
         if "Weights" in own:
             own["Weights"]["Name"] = self._coded(own["Weights"]["Name"])
