@@ -45,6 +45,7 @@ class Scanner:
     pixel_mm: float | None = None  # of the vendor's images, where the depth of interaction does not explain it
     has_ct: bool = True
     manufacturer: str = "Siemens"
+    tof_bins: int = 1
     tof_window_ps: float = 0.0  # the coincidence window, which the TOF bins fill
     tof_fwhm_ps: float = 0.0  # as the vendor's reconstruction has it
     tof_offset_ps: float = 0.0
@@ -81,13 +82,15 @@ UNKNOWN = Scanner("", "", (), 0, 0, math.nan, math.nan, math.nan, 0, 0, 0, 0, ma
 _MCT = Scanner("mct", "Biograph mCT", ("1104",), 55, 672, 427.6, 4.054, 2.005, 400, 168, 11, 49, 4.4, 6.7, 14, 14)
 _MMR = Scanner("mmr", "Biograph mMR", ("2008",), 64, 504, 328.0, 4.0625, 2.0445, 344, 252, 11, 60, 4.3, 6.7, 9)
 _VISION = Scanner("vision", "Biograph Vision", ("1208",), 80, 798, 410.0, 3.29114, 1.6, 520, 50, 19, 79, 3.6, 10.0, 21)
-_MCT = replace(_MCT, tof_window_ps=4062.5, tof_fwhm_ps=580.0, tof_offset_ps=39.0625)
-_VISION = replace(_VISION, view_offset_rad=0.0324, tof_window_ps=4726.62, tof_fwhm_ps=214.0, tof_offset_ps=4.333)
+_MCT = replace(_MCT, tof_bins=13, tof_window_ps=4062.5, tof_fwhm_ps=580.0, tof_offset_ps=39.0625)
+_VISION = replace(
+    _VISION, view_offset_rad=0.0324, tof_bins=33, tof_window_ps=4726.62, tof_fwhm_ps=214.0, tof_offset_ps=4.333
+)
 _VISION = replace(_VISION, energy_window_kev=(435.0, 585.0), energy_resolution=0.1, pixel_mm=1.65)
 _MMR = replace(_MMR, energy_window_kev=(430.0, 610.0), energy_resolution=0.145, has_ct=False)
 _LIKE_MCT = replace(_MCT, verified=False)
 _HORIZON = replace(_LIKE_MCT, crystals=560, face_radius_mm=360.0, face_bin_mm=2.02, bins=360, views=140)
-_TRUEPOINT = replace(_LIKE_MCT, bins=336, views=336)
+_TRUEPOINT = replace(_LIKE_MCT, bins=336, views=336, tof_bins=1, tof_window_ps=0.0, tof_fwhm_ps=0.0, tof_offset_ps=0.0)
 _THREE_BLOCKS: dict = {"rings": 41, "max_difference": 27}
 
 SCANNERS = (

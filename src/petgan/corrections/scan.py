@@ -11,12 +11,12 @@ import numpy as np
 
 from petgan.core.data import KEPT, SCALE, AttenuationMap, ProjectionData, Summable, direct_sum
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Array
 from petgan.core.progress import Progress
 from petgan.core.segments import Layout, Reader
 from petgan.core.sinogram import Correction, Sinogram, Statistics, Totals, noted
 from petgan.core.source import Counts, ScanFile, Source, Sources
 from petgan.corrections import mu_map, rebinning, terms, timing
+from petgan.corrections.mu_map import PlacedMap
 from petgan.corrections.survey import Survey, survey
 from petgan.io.scans.correction_files import DebugFolder, Term, input_files
 from petgan.io.scans.options import LoadOptions, Rebinning
@@ -34,7 +34,7 @@ def _read(source: Source, layout: Layout) -> Counts:
 
 
 def _factors(
-    source: Source, layout: Layout, found: Survey, norm: Term | None, acf: Term | None, placed: mu_map.PlacedMap | None
+    source: Source, layout: Layout, found: Survey, norm: Term | None, acf: Term | None, placed: PlacedMap | None
 ) -> dict[str, Reader]:
     """Those of one bed, which its frames share."""
     factors: dict[str, Reader] = {}
@@ -80,10 +80,14 @@ class Scan:
         return self._last[frame]
 
     @property
-    def mu_map(self) -> tuple[Array, float] | None:
-        """The first bed's map in 1/mm, as centred (planes, y, x) on scanner axes, and its pixel size in mm."""
-        placed = self._place(self._sources[0][0], self._options) if self._options.mu_map else None
-        return (placed.per_mm, placed.pixel_mm) if placed else None
+    def mu_map(self) -> AttenuationMap | None:
+        """That of the first bed."""
+        return self._placed(0)
+
+    def _placed(self, bed: int) -> PlacedMap | None:
+        source, options = self._sources[0][bed], self._options
+        where = source.layout.geometry, source.info
+        return self._place(options.mu_map, *where, options.mu_scale, options.mu_shift_mm) if options.mu_map else None
 
     def rebinned(self, data: ProjectionData) -> Sinogram:
         """`data`, with any further corrections, as a 2D stack. All frames of the scan are rebinned the same way."""
@@ -108,17 +112,14 @@ class Scan:
             counts.notes + found.notes,
             source.info.corrections | terms.corrected_by(files),
         )
-        placed = self._place(self._sources[0][bed], options) if options.mu_map else None
+        placed = self._placed(bed)
         factors = self._factors(typical, layout, found, files.get("norm"), files.get("acf"), placed)
         additive = terms.from_files(files, layout, factors.get(Correction.NORMALISATION), source.kept)
         if counts.delayeds and Correction.RANDOMS not in done:
             additive[Correction.RANDOMS] = terms.from_delayeds(counts, found.gaps)
             notes, done = (*notes, "Randoms come from the smoothed delayed counts."), done | {Correction.RANDOMS}
         if placed:
-            notes += (
-                mu_map.check(placed, source, options, direct_sum(layout, counts.prompts)) if source is typical else ()
-            )
-            done |= {Correction.ATTENUATION}
+            notes, done = notes + placed.notes, done | {Correction.ATTENUATION}
         statistics = counts.statistics or found.statistics
         data = ProjectionData(
             layout,
@@ -129,9 +130,13 @@ class Scan:
             source.scanner,
             {**counts.factors, **factors},
             {**counts.additive, **additive},
-            AttenuationMap(placed.per_mm, placed.pixel_mm) if placed else None,
+            placed,
             counts.totals,
         )
+        if placed and options.mu_check and source is typical:
+            from petgan.corrections.map_check import check  # SciPy is slow to import
+
+            notes += check(placed, data)
         for name, factor in ((KEPT, 1 / source.kept), (SCALE, source.rescale)):
             data = data.scaled(factor, name) if factor != 1 else data
         return self._in_time(noted(data, *notes), source.imported)

@@ -29,6 +29,9 @@ class LoadOptions(Overrides):
     mu_map: Path | None = _fix("--mu-map", "Attenuation map or CT: NIfTI, Interfile or a DICOM folder.", "IMAGE")
     mu_scale: float | None = _fix("--mu-scale", "Turns the map's values into 1/cm.", "FACTOR", positive=True)
     mu_shift_mm: tuple[float, float, float] | None = _fix("--mu-shift", "Moves the map, in mm.", "L P S")
+    mu_check: bool = option(
+        True, "--mu-check/--no-mu-check", "Refuse a map that the data contradict.", panel="Corrections"
+    )
     background: Path | None = _fix("--background", "Randoms plus scatter, in counts.", "FILE")
     randoms: Path | None = _fix("--randoms", "Smoothed randoms, in counts.", "FILE")
     scatter: Path | None = _fix("--scatter", "Scatter, in counts.", "FILE")
