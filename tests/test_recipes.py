@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec import inspect
 
+from petgan import import_scan
 from petgan.core.errors import PetganError
 from petgan.networks.paper import PaperConfig
 from petgan.training.recipes import Recipe, adapt_recipe, as_table, parse_recipe, read_recipe, shipped_recipes
@@ -137,3 +138,14 @@ def test_a_header_without_its_data_fixes_the_scanner(tmp_path):
     data = adapt_recipe(read_recipe("fine-tune"), scanner=tmp_path / "scan.hs", psf_fwhm_mm=5).data
     found = [data["geometry"][key] for key in ("planes", "views", "bins", "plane_mm", "bin_mm")]
     assert [*found, data["psf_fwhm_mm"]] == pytest.approx([15, 96, 128, 3, 2.5, 5])
+
+
+def test_any_file_that_info_reads_fixes_the_scanner(tmp_path):
+    (tmp_path / "scan.hs").write_text(HEADER)
+    np.ones((15, 96, 128), "<f4").tofile(tmp_path / "absent.s")
+    import_scan(tmp_path / "scan.hs", tmp_path / "scan.h5")
+    header, hdf5 = (adapt_recipe(read_recipe("paper"), scanner=tmp_path / name).data for name in ("scan.hs", "scan.h5"))
+    assert hdf5["geometry"] == header["geometry"]
+    np.save(tmp_path / "bare.npy", np.ones((3, 96, 128), "f4"))
+    with pytest.raises(PetganError, match="states no bin size"):
+        adapt_recipe(read_recipe("paper"), scanner=tmp_path / "bare.npy")

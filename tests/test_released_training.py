@@ -17,6 +17,13 @@ from petgan.training.loop import Trainer
 RELEASED = Path(__file__).parent / "released" / "training"
 
 
+def response(weights, shape):
+    """The mean and the deviation of the image from a fixed input."""
+    inputs = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
+    image = load_weights(weights).generator(inputs, torch.ones(1, 9), torch.ones(1, 4))[1]
+    return float(image.mean()), float(image.std())
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(run_folder, "write_pictures", lambda *_: None)
@@ -32,9 +39,7 @@ def run(tmp_path, monkeypatch):
     ],
 )
 def test_weights_give_the_image_that_they_gave(name, shape, mean, deviation):
-    inputs = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
-    image = load_weights(RELEASED / name).generator(inputs, torch.ones(1, 9), torch.ones(1, 4))[1]
-    assert (float(image.mean()), float(image.std())) == pytest.approx((mean, deviation), abs=1e-4)
+    assert response(RELEASED / name, shape) == pytest.approx((mean, deviation), abs=1e-4)
 
 
 def test_the_checkpoint_opens_whole():
@@ -50,7 +55,7 @@ def test_the_checkpoint_opens_whole():
 def test_the_run_ends_where_it_would_have(run, how):
     log = train(RELEASED / "recipe.toml", run, device="cpu", **{how: True}).log
     assert [row["pixel"] for row in log] == pytest.approx([0.93679, 0.908697, 0.894162, 0.890899], rel=1e-3)
-    assert log[-1]["validation_pixel"] == pytest.approx(1.12652, rel=1e-3)
+    assert response(run, (1, 5, 2, 8, 8)) == pytest.approx((0.513082, 0.287412), abs=1e-4)
 
 
 def test_they_count_as_trained_on_version_1_of_the_input(run, monkeypatch):

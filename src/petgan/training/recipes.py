@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import tomllib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -14,7 +15,7 @@ from msgspec import Meta
 from petgan.core.errors import PetganError
 from petgan.core.scanners import SCANNERS, known_scanner
 from petgan.io.images.folder import open_image_folder
-from petgan.io.scans.sinogram_files import describe
+from petgan.io.scans.registry import describe
 from petgan.io.tables import read_text
 from petgan.networks.configuration import from_table
 from petgan.networks.paper import ReceptiveField
@@ -161,6 +162,11 @@ def as_table(recipe: Recipe) -> dict[str, Any]:
     return table
 
 
+def changed(recipe: Recipe, source: object, **settings: Any) -> Recipe:
+    """With other settings, checked. `source` is what a refusal blames."""
+    return parse_recipe(as_table(recipe) | settings, str(source))
+
+
 def adapt_recipe(recipe: Recipe, **changes: Any) -> Recipe:
     """The recipe with the keywords of `RecipeChanges` applied."""
     asked = RecipeChanges(**changes)
@@ -215,12 +221,14 @@ def _with_scanner(recipe: Recipe, scanner: str | Path | None, psf_fwhm_mm: float
         else:
             names = ", ".join(known.key for known in SCANNERS)
             raise PetganError(f"`scanner` {scanner}: no such file or scanner. Give a header, or one of: {names}.")
+        if math.isnan(geometry.bin_mm + geometry.plane_mm):
+            raise PetganError(f"{scanner}: states no bin size or plane spacing. Add them with: petgan import")
         data["geometry"] = asdict(geometry)
     if psf_fwhm_mm is not None:
         data["psf_fwhm_mm"] = psf_fwhm_mm
     elif known_mm is not None:
         data.setdefault("psf_fwhm_mm", known_mm)
-    return parse_recipe(as_table(replace(recipe, data=data)), "`scanner`")
+    return changed(recipe, "`scanner`", data=data)
 
 
 def open_data(recipe: Recipe, cache: Path) -> Data:

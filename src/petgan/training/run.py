@@ -21,7 +21,7 @@ from petgan.networks.weights import load_weights, outline
 from petgan.training import processes, run_folder
 from petgan.training.data import Data
 from petgan.training.loop import Trainer
-from petgan.training.recipes import Recipe, as_table, open_data, parse_recipe, read_recipe
+from petgan.training.recipes import Recipe, as_table, changed, open_data, read_recipe
 from petgan.training.run_folder import CHECKPOINT, CLOCKS, DATA, WITHHELD, Checkpoint, Row
 
 _PICTURES_EVERY_S, _SAMPLES = 300, 4
@@ -51,7 +51,7 @@ def train(
 
     `cache` keeps the simulated examples. `report` gets each line of the log.
     """
-    recipe = parse_recipe(as_table(recipe), "`recipe`") if isinstance(recipe, Recipe) else read_recipe(recipe)
+    recipe = changed(recipe, "`recipe`") if isinstance(recipe, Recipe) else read_recipe(recipe)
     folder = Path(folder)
     with processes.joined(choose_device(device)) as device, ExitStack() as stack:
         trainer, log = _prepare(recipe, folder, resume, overwrite, device, note)
@@ -151,9 +151,8 @@ def _resumed(recipe: Recipe, checkpoint: Checkpoint, folder: Path, device: str, 
     if recipe.preset == earlier.preset:
         scanner = {key: earlier.data[key] for key in ("geometry", "psf_fwhm_mm") if key in earlier.data}
         network, images = earlier.network | recipe.network, recipe.images or earlier.images
-        recipe = replace(
-            recipe, network=network, data=scanner | recipe.data, images=images, start_from=earlier.start_from
-        )
+        carried = {"network": network, "data": scanner | recipe.data, "start_from": earlier.start_from}
+        recipe = changed(recipe, folder, images=images, **carried)
     fixed = ["preset", "config", "optimiser"]
     if any(key.startswith("discriminator") for key in checkpoint.state):
         fixed += ["receptive_field", "discriminator_width"]
@@ -170,8 +169,8 @@ def _resumed(recipe: Recipe, checkpoint: Checkpoint, folder: Path, device: str, 
         raise PetganError(f"{folder / CHECKPOINT}: does not fit this petgan's network. Start a new run.") from None
     if trainer.rank == 0:
         before = as_table(earlier)
-        changed = ", ".join(key for key, value in as_table(recipe).items() if value != before[key])
-        note(f"Resuming at step {trainer.step}." + (f" Changed since the checkpoint: {changed}." if changed else ""))
+        names = ", ".join(key for key, value in as_table(recipe).items() if value != before[key])
+        note(f"Resuming at step {trainer.step}." + (f" Changed since the checkpoint: {names}." if names else ""))
     return trainer
 
 
