@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from ball_scan import SMALL, ball_and_level, petgan, write_scan
 
-from petgan import read_image
+from petgan import read_image, reconstruct
 from petgan.core.errors import PetganError
 from petgan.corrections.scan import Scan
 from petgan.io.cohort import Outcome, Status, differences, read_cohort, update_record
@@ -163,6 +163,17 @@ def test_a_second_method_gets_its_folders(scans, tmp_path, again):
     ]
     assert petgan("reconstruct", *scans[:2], "-o", out, *SMALL, *TWO).exit_code == 0
     assert statuses(out) == ["kept"] * 4
+
+
+def test_a_rival_that_finishes_first_keeps_its_result(scans, tmp_path, monkeypatch):
+    def overtaken(*arguments):
+        reconstruct(scans[1], ReconstructOptions(method="fbp", matrix=8)).save(tmp_path / "out")
+        return solve(*arguments)
+
+    solve = cohort.solve
+    monkeypatch.setattr(cohort, "solve", overtaken)
+    assert "another run" in petgan("reconstruct", scans[0], "-o", tmp_path / "out", *QUICK).stderr
+    assert json.loads((tmp_path / "out/image.json").read_text())["Subject"] == "s2"
 
 
 def test_runs_side_by_side_lose_no_row(tmp_path):

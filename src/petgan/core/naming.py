@@ -93,7 +93,8 @@ def as_word(name: str) -> re.Pattern[str]:
 def without_names(text: str, paths: Iterable[Path]) -> str:
     """The text without these paths and their names, which are often patients'."""
     spellings = {str(form) for path in paths for form in (path, path.absolute(), path.resolve(), path.name)}
-    for name in sorted((name for name in spellings if name.strip(".") and name in text), key=len, reverse=True):
+    named = (name for name in spellings if name in text and not re.fullmatch(r"[\d.]{0,4}", name))  # not a slice number
+    for name in sorted(named, key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "[input]", text)
     return text
 

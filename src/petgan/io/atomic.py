@@ -22,6 +22,7 @@ from petgan.core.errors import PetganError, remedy
 from petgan.io.swap import files_in, remove, rename, swap, undo
 
 FILES = "Files"  # the record's key
+RIVAL = "another run is writing here, or has just done so. Wait for it, or give another `out`."
 _STAGING = ".petgan-partial-"
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}  # what file managers leave in a folder that looks empty
 _SIGNATURE = re.compile(rb'"petgan": "\d|Made by petgan \d')  # in every record and report
@@ -99,7 +100,8 @@ def output_folder(
         files = {name: checksum(new / name) for name in files_in(new) if name != record}
         document = (read_json(new / record) or {"petgan": __version__}) | {FILES: files}
         (new / record).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-        check_folder(path, overwrite)
+        if contents(path) and (staging == beside or not overwrite):  # it was empty a moment ago
+            raise PetganError(f"{path}: {RIVAL}")
         if staging == beside:
             rename(new, folder)
             return
@@ -222,7 +224,7 @@ def _staging(path: Path, staging: Path, wait_s: float = 0) -> Iterator[Path]:
             (staging / "new").mkdir(parents=True)
             yield staging
     except Timeout:
-        raise PetganError(f"{path}: another run is writing here. Wait for it, or give another `out`.") from None
+        raise PetganError(f"{path}: {RIVAL}") from None
     except OSError as error:
         place = str(error.filename or "")
         if place and _STAGING not in place and staging.parent.is_dir():

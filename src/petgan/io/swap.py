@@ -80,12 +80,13 @@ def remove(folder: Path) -> None:
 @contextmanager
 def _standing_in(folder: Path, staging: str, leaving: Sequence[str], twin: Path | None) -> Iterator[Path]:
     """Yield where `folder` lies while its twin stands in. It then returns, so a shell that is in it stays there."""
-    if not (twin and _link_twin(folder, staging, leaving, twin)):
+    if not twin:
         yield folder
         return
-    original, linked = folder.stat().st_ino, set(files_in(twin))
+    original = folder.stat().st_ino
     try:
-        yield twin if _exchange(folder, twin) else folder
+        linked = set(files_in(twin)) if _link_twin(folder, staging, leaving, twin) else set()
+        yield twin if linked and _exchange(folder, twin) else folder
     finally:
         if folder.stat().st_ino != original and _exchange(folder, twin):
             for name in set(files_in(twin)) - linked:  # saved there by another program in the meantime
@@ -107,7 +108,6 @@ def _link_twin(folder: Path, staging: str, leaving: Sequence[str], twin: Path) -
         shutil.copytree(new, twin, copy_function=os.link)
         shutil.copytree(folder, twin, symlinks=True, ignore=left_out, copy_function=os.link, dirs_exist_ok=True)
     except OSError:
-        remove(twin)
         return False
     return True
 

@@ -12,7 +12,7 @@ from threading import Event
 from petgan.core.errors import PetganError, explain
 from petgan.core.naming import RECORD, folder_name
 from petgan.core.progress import Progress, part
-from petgan.io.atomic import check_folder, is_intact, listed, move_result, read_json, recover
+from petgan.io.atomic import RIVAL, check_folder, is_intact, listed, move_result, read_json, recover
 from petgan.io.cohort import SIDECAR, Outcome, Status, read_record, update_record
 from petgan.io.sidecar import unlisted_files
 from petgan.workflows.jobs import Job, Task, plan
@@ -112,7 +112,9 @@ def run_jobs(jobs: Sequence[Job], overwrite: bool, report: Report, progress: Pro
 
     def write(task: Task, result: Result) -> None:
         try:
-            result.save(task.folder, overwrite or _may_replace(task), {"Provenance": task.provenance})
+            if not (overwrite or _may_replace(task)):
+                raise PetganError(f"{task.folder}: {RIVAL}")
+            result.save(task.folder, True, {"Provenance": task.provenance})
         except Exception as error:
             report(task.outcome(Status.FAILED, _message(task, error)))
         else:
@@ -164,7 +166,8 @@ def _may_replace(task: Task) -> bool:
 
 def _coded(outcome: Outcome) -> Outcome:
     """For the record. A damaged header can name files that no list holds, so only a known message is safe."""
-    message = f"Its folder {_STALE}" if outcome.message.endswith(_STALE) else outcome.message and _WITHHELD
+    safe = (f"Its folder: {text}" for text in (_STALE, RIVAL) if outcome.message.endswith(text))
+    message = outcome.message and next(safe, _WITHHELD)
     return replace(outcome, source=Path(), message=message)
 
 

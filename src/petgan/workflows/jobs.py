@@ -29,7 +29,7 @@ CHECKED_BYTES = 2**28  # a larger input is known by its size and time, as readin
 _OWN = {"subject", "weight_kg", "like_frame", "calibration", "mu_scale", "mu_shift_mm", "keep_seed", "turns"}
 _OWN |= {"reference_frame", *Overrides.declared()}
 _OWN_IN_MANIFEST = {"psf_fwhm_mm", "frames", "keep"}
-_NO_EFFECT = {"device", "label", "weights_sha256"}
+_NO_EFFECT = {"device", "label", "weights_sha256", "mu_check"}
 
 
 @dataclass(frozen=True)

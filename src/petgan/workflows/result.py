@@ -80,7 +80,7 @@ class Result:
         start = self.infos[0].scan_start
         if self.options.like and start and start.tzinfo and "TimezoneOffsetFromUTC" not in self.study:
             notes.append("The study states no time zone, so its own time stays local, and the scan's as in the header.")
-        return tuple(dict.fromkeys(self._coded(spelled(note)) for note in notes))
+        return tuple(self._coded(spelled(note)) for note in dict.fromkeys(notes))
 
     @cached_property
     def summary(self) -> dict[str, Any]:
