@@ -138,6 +138,27 @@ def test_a_kill_at_any_step_leaves_one_result_whole(tmp_path, monkeypatch, excha
     assert tree(out) == new | mine
 
 
+def test_the_lock_of_a_run_that_was_killed_at_its_very_end_is_cleared(tmp_path):
+    with output_folder(tmp_path / "out") as staging:
+        fill(staging, {"a": "new"})
+        (lock,) = tmp_path.glob("*.lock")
+    lock.touch()
+    recover(tmp_path / "out")
+    assert tree(tmp_path) == {"out": False, "out/a": "new"}
+
+
+@pytest.mark.parametrize("step", range(11))
+def test_ctrl_c_during_the_swap_leaves_one_result_and_no_remains(tmp_path, monkeypatch, step):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    write(tmp_path / "out", {"a": "old", "b": "old"})
+    with pytest.raises(KeyboardInterrupt), output_folder(tmp_path / "out", overwrite=True) as staging:
+        fill(staging, {"a": "new", "b": "new"})
+        stop_at(monkeypatch, step, interrupt)
+    assert tree(tmp_path) == {"out": False, "out/a": "old", "out/b": "old"}
+
+
 def test_a_locked_file_is_named_and_the_old_result_stays(tmp_path, monkeypatch):
     write(tmp_path, {"a": "old", "table.csv": "old"})
     move, tries = Path.replace, []

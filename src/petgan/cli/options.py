@@ -70,7 +70,8 @@ def _words(flag: str, words: dict[str, str], declared: dict[str, Declared]) -> i
     options = {word: declared[name].option for word, name in words.items()}
     text = " ".join(f"{word}: {option.help}" for word, option in options.items())
     choices = StrEnum("Choices", {word: word for word in words})  # type: ignore[misc]
-    shared = typer.Option(flag, help=text, case_sensitive=False, rich_help_panel=next(iter(options.values())).panel)
+    panel = next(iter(options.values())).panel
+    shared = typer.Option(flag, help=text, metavar="|".join(words), case_sensitive=False, rich_help_panel=panel)
     return _parameter(flag.replace("-", "_"), Annotated[list[choices] | None, shared], None)
 
 

@@ -11,6 +11,7 @@ from petgan.core.errors import PetganError
 
 RECORD = "cohort.csv"
 UNKNOWN_METHOD = "unknown"
+UNNAMED = "[input]"
 _RESERVED = re.compile(rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|{re.escape(RECORD)}", re.I)
 _ANY_SCAN = re.compile(r"sino(gram)?s?|inputs?|scans?|prompts|data|raw|pet|debug|emis_\d+|\.\.", re.I)
 _ANY_IMAGE = re.compile(r"image|dicom|pet|\.\.|", re.I)
@@ -95,7 +96,7 @@ def without_names(text: str, paths: Iterable[Path]) -> str:
     spellings = {str(form) for path in paths for form in (path, path.absolute(), path.resolve(), path.name)}
     named = (name for name in spellings if name in text and not re.fullmatch(r"[\d.]{0,4}", name))  # not a slice number
     for name in sorted(named, key=len, reverse=True):
-        text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "[input]", text)
+        text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", UNNAMED, text)
     return text
 
 

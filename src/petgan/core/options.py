@@ -109,8 +109,7 @@ def spelling(flags: Mapping[str, str]) -> Iterator[None]:
         _flags.clear()
 
 
-@cache
-def _fields(cls: type) -> dict[str, tuple[Option | None, Any, bool]]:
+def _read_fields(cls: type) -> dict[str, tuple[Option | None, Any, bool]]:
     """Each field's declaration, its type less None, and whether it may be None."""
     hints, found = get_type_hints(cls), {}
     for entry in fields(cls):
@@ -118,6 +117,9 @@ def _fields(cls: type) -> dict[str, tuple[Option | None, Any, bool]]:
         kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
         found[entry.name] = entry.metadata.get("option"), kinds[0], NoneType in kinds
     return found
+
+
+_fields: Callable[[type], dict[str, tuple[Option | None, Any, bool]]] = cache(_read_fields)
 
 
 def _is_nested(kind: Any) -> bool:

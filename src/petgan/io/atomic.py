@@ -71,7 +71,7 @@ def check_folder(path: Path, overwrite: bool) -> None:
 
 def recover(path: Path) -> None:
     """Undo and clear what a killed run left of writing the folder `path`, unless a run is writing it now."""
-    if path.is_dir() and any(os.path.lexists(place) for place in (_inside(path.resolve()), *_beside(path))):
+    if path.is_dir() and any(map(_remains, (_inside(path), *_beside(path)))):
         with suppress(PetganError), _staging(path, _inside(path.resolve())):
             _clear_beside(path)
 
@@ -84,7 +84,6 @@ def output_folder(
     record: str = "petgan.json",
     inputs: Iterable[Path] = (),
     unlisted: Callable[[Path], Iterable[str]] | None = None,
-    stale: Iterable[str] = (),
 ) -> Iterator[Path]:
     """Yield an empty folder whose files appear under `path` if the block succeeds.
 
@@ -191,6 +190,14 @@ def _hidden(name: str) -> str:
     return f"{_STAGING}{zlib.crc32(os.fsencode(name)):08x}"
 
 
+def _lock(staging: Path) -> Path:
+    return staging.with_name(f"{staging.name}.lock")
+
+
+def _remains(staging: Path) -> bool:
+    return staging.exists() or _lock(staging).exists()
+
+
 def _inside(folder: Path) -> Path:
     return folder / _hidden(".")
 
@@ -204,7 +211,7 @@ def _beside(folder: Path) -> tuple[Path, Path]:
 def _clear_beside(folder: Path) -> None:
     staging, twin = _beside(folder)
     remove(twin)
-    if staging.exists():
+    if _remains(staging):
         with suppress(PetganError), _staging(folder, staging):
             pass
 
@@ -214,7 +221,7 @@ def _staging(path: Path, staging: Path, wait_s: float = 0) -> Iterator[Path]:
     """Lock `staging`, and give it an empty folder `new`. A plain `mkdir` keeps the permissions that colleagues need."""
     from filelock import FileLock, Timeout
 
-    lock = staging.with_name(f"{staging.name}.lock")
+    lock = _lock(staging)
     try:
         with ExitStack() as stack:
             staging.parent.mkdir(parents=True, exist_ok=True)

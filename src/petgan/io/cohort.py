@@ -97,9 +97,9 @@ def read_record(out: Path) -> list[Outcome]:
         message = "is not the record that petgan keeps there. Rename it, or give another `out`."
         raise PetganError(f"{out / RECORD}: {message}") from error
     for folder in sorted(path.parent for depth in ("[!.]*", "[!.]*/[!.]*") for path in out.glob(f"{depth}/{SIDECAR}")):
-        if folder not in found and {"Subject", "Method"} <= (facts := read_json(folder / SIDECAR)).keys():
-            source = Path(facts.get("Source", ""))
-            found[folder] = Outcome(source, facts["Subject"], facts["Method"], folder, Status.KEPT, "", facts)
+        if folder not in found and {"Subject", "Method"} <= (keys := read_json(folder / SIDECAR)).keys():
+            source = Path(keys.get("Source", ""))
+            found[folder] = Outcome(source, keys["Subject"], keys["Method"], folder, Status.KEPT, "", keys)
     return [entry for entry in found.values() if entry.folder.is_dir() or entry.status not in ("done", "kept")]
 
 

@@ -12,7 +12,7 @@ from threading import Event
 from petgan.core.errors import PetganError, explain
 from petgan.core.naming import RECORD, folder_name
 from petgan.core.progress import Progress, part
-from petgan.io.atomic import RIVAL, check_folder, is_intact, listed, move_result, read_json, recover
+from petgan.io.atomic import RIVAL, check_folder, contents, is_intact, listed, move_result, read_json, recover
 from petgan.io.cohort import SIDECAR, Outcome, Status, read_record, update_record
 from petgan.io.sidecar import unlisted_files
 from petgan.workflows.jobs import Job, Task, plan
@@ -114,7 +114,7 @@ def run_jobs(jobs: Sequence[Job], overwrite: bool, report: Report, progress: Pro
         try:
             if not (overwrite or _may_replace(task)):
                 raise PetganError(f"{task.folder}: {RIVAL}")
-            result.save(task.folder, True, {"Provenance": task.provenance})
+            result.save(task.folder, bool(contents(task.folder)), {"Provenance": task.provenance})
         except Exception as error:
             report(task.outcome(Status.FAILED, _message(task, error)))
         else:

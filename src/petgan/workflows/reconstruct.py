@@ -94,7 +94,8 @@ def prepare(
     from petgan.operators.support import find_support, whole_field
     from petgan.recon.grid import grid_holding
 
-    geometry, store, supports = typical[0].geometry, FrameStore[Beds](spill), {}
+    geometry, store = typical[0].geometry, FrameStore[Beds](spill)
+    supports: dict[tuple[int, int], Support | None] = {}
     smallest, largest = (grid_holding(held, geometry.bin_mm, options.matrix) for held in ([], [whole_field(geometry)]))
     if ahead := methods > 1 or (options.pixel_mm is None and smallest != largest):
         for number in range(frames):

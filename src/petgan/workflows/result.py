@@ -15,7 +15,7 @@ from pydicom import Dataset
 
 from petgan import __version__
 from petgan.core.image import Image, ImageSeries
-from petgan.core.naming import without_names
+from petgan.core.naming import UNNAMED, without_names
 from petgan.core.options import Options, spelled
 from petgan.core.sinogram import ScanInfo, Totals, missing
 from petgan.io.atomic import output_folder
@@ -149,7 +149,9 @@ class Result:
 
     def _given(self, options: Options) -> dict[str, Any]:
         """Files go by name alone, as folders are often named for patients."""
-        return {name: self._coded(v.name) if isinstance(v, Path) else v for name, v in options.given().items()}
+        given = options.given()
+        files = (name for name, value in given.items() if isinstance(value, Path))
+        return given | {name: UNNAMED if self.options.subject else given[name].name for name in files}
 
     def _write_nifti(self, path: Path) -> None:
         steps_s = set(np.diff([info.frame_start_s or 0 for info in self.infos]).round(3))
