@@ -83,7 +83,12 @@ def _moved(volume: Tensor, target: Tensor, z: Tensor, scale: _Scale, voxel_mm: t
     gain = _ramp(z, 0, _DECISIVE).mul_(1 - scale.gain).add_(scale.gain)
     # Smoothing must not spill a hot organ's change into its faint surroundings, nor make a voxel negative.
     gain *= (volume + target).div_(level.add_(change, alpha=0.5)).clamp_max_(1)
-    return volume.addcmul(weight, torch.where(change > 0, change * gain, contrast.mul_(volume))).clamp_min_(0)
+    moved = volume.addcmul(weight, torch.where(change > 0, change * gain, contrast.mul_(volume)))
+    if scale.gain > 1:  # the network had spread that activity around the spot
+        surplus = weight.mul_(change.clamp_min_(0)).mul_(gain.sub_(1).clamp_min_(0))
+        surplus, total = (smooth(part, _NOISE_WINDOW * scale.fwhm_mm, voxel_mm) for part in (surplus, moved))
+        moved *= 1 - surplus.div_(total.add_(_TINY))
+    return moved.clamp_min_(0)
 
 
 def _ramp(values: Tensor, low: float, high: float) -> Tensor:

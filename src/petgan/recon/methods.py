@@ -180,9 +180,9 @@ class Osem(Reconstructor, _OsemOptions):
     method, series_number = Method.OSEM, 903
 
     def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
-        from petgan.recon.em import iterate
+        from petgan.recon.em import iterate, outlined_start
 
-        image = model.start_image()
+        image = outlined_start(model)
         for number in range(1, self.iterations + 1):
             iterate(image, model.subsets)
             if on_iterate(Iterate(number, number / self.iterations, image)):
