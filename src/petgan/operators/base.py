@@ -89,7 +89,7 @@ class AcquisitionModel(Protocol):
         """In proportion to the noise that an unsmoothed linear reconstruction would have in each voxel."""
 
     def balanced(self, image: Tensor) -> Tensor:
-        """An EM image, rescaled if need be so that its projection holds as many counts as the data."""
+        """An EM image, with any bias from few counts taken out. It may be the same tensor."""
 
     def misfit(self, image: Tensor) -> float:
         """RMS of the data minus their mean, over the RMS noise: near 1 when the image fits."""

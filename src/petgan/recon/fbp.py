@@ -6,19 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petgan.core.dead_bins import fill_gaps
-from petgan.core.geometry import STILL, Coordinates
-from petgan.operators.planar import System, system_for
+from petgan.core.geometry import Coordinates
+from petgan.operators.planar import System
 from petgan.recon.methods import Filter
-from petgan.recon.stack import StackModel
-
-
-def reconstruct_fbp(model: StackModel, window: Filter, cutoff: float) -> Tensor:
-    """Detector gaps are filled first. Known motion is ignored."""
-    system = system_for(model.lattice, model.system.count, STILL, model.device)
-    whole = model.sinogram.multiplier is None and model.sinogram.poses == STILL
-    lines = model.measurement.data if whole else system.lines(fill_gaps(model.sinogram)) / model.unit
-    return filtered_back_projection(lines, system, window, cutoff)
 
 
 def filtered_back_projection(lines: Tensor, system: System, window: Filter, cutoff: float) -> Tensor:

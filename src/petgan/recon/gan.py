@@ -15,7 +15,7 @@ from petgan.core.geometry import FWHM_PER_SIGMA
 from petgan.networks.compact import CELL, CompactGenerator, fixed_latent
 from petgan.operators.base import AcquisitionModel, boxed, unboxed
 from petgan.operators.blur import separable, smoothing_matrices
-from petgan.recon.em import iterate, true_counts
+from petgan.recon.em import equivalent_counts, iterate
 from petgan.recon.fidelity import defer_to_data
 from petgan.recon.methods import EVIDENCE_SUBSETS, Iterate, OnIterate, Solution
 from petgan.recon.pieces import overlapping
@@ -107,7 +107,7 @@ def gather_evidence(model: AcquisitionModel, on_iterate: OnIterate = lambda _: N
     names, lows, highs = zip(*_TRAINED_RANGES, strict=True)
     clamped = np.clip(conditions, lows, highs)
     untrained = [name for name, excess in zip(names, abs(clamped - conditions), strict=True) if excess > 0.05]
-    if true_counts(image, model)[1] < _TRAINED_COUNTS:
+    if equivalent_counts(image, model) < _TRAINED_COUNTS:
         untrained.append("the number of counts")
     return Evidence(torch.stack(channels), torch.tensor(clamped).to(image), tuple(dict.fromkeys(untrained)))
 

@@ -162,11 +162,10 @@ class Fbp(Reconstructor, _FbpOptions):
     method, series_number, needs_stack = Method.FBP, 902, True
 
     def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
-        from petgan.recon.fbp import reconstruct_fbp
         from petgan.recon.stack import StackModel
 
         assert isinstance(model, StackModel)
-        return Solution(reconstruct_fbp(model, self.filter, self.cutoff))
+        return Solution(model.back_projected(self.filter, self.cutoff))
 
     def series_label(self, kind: str = "2D") -> str:
         return f"FBP {self.filter}"
@@ -180,9 +179,9 @@ class Osem(Reconstructor, _OsemOptions):
     method, series_number = Method.OSEM, 903
 
     def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
-        from petgan.recon.em import iterate, outlined_start
+        from petgan.recon.em import iterate
 
-        image = outlined_start(model)
+        image = model.start_image()
         for number in range(1, self.iterations + 1):
             iterate(image, model.subsets)
             if on_iterate(Iterate(number, number / self.iterations, image)):

@@ -8,13 +8,21 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from petgan.core.dead_bins import fill_gaps
+from petgan.core.geometry import STILL
 from petgan.core.sinogram import Sinogram
-from petgan.operators.base import Chain, Subset
+from petgan.operators.base import Chain, Subset, boxed, unboxed
+from petgan.operators.blur import smooth
 from petgan.operators.planar import Resolution, system_for
 from petgan.operators.support import Lattice
+from petgan.recon.em import equivalent_counts
+from petgan.recon.fbp import filtered_back_projection
+from petgan.recon.methods import Filter
 from petgan.recon.noise import measure
 
 _MODEL_ERROR = 0.03  # of the signal: what sampling and an inexact resolution leave unexplained
+_FEW_COUNTS = 10_000  # noise-equivalent, in a plane
+_REGION_MM = 30.0
 
 
 class StackModel:
@@ -66,18 +74,32 @@ class StackModel:
         return (mean_variance * geometry.bin_mm / (geometry.views * pixel_mm**3)).sqrt() / 2
 
     def balanced(self, image: Tensor) -> Tensor:
-        """Plane by plane. An image cannot go below zero to follow the noise, so with few counts EM's total is high."""
-        measured = self.measurement
-        weight = (measured.mean + measured.variance.sqrt()).div_(measured.variance).mul_(measured.live)
-        found, modelled = ((lines * weight).sum((0, 1)) for lines in (measured.data, self._project(image)))
-        return image * (found / modelled.clamp_min(1e-30)).clamp(0, 1.1)
+        """With few counts, give each region the total that an unbiased, linear reconstruction finds there.
+
+        An image cannot go below zero to follow the noise, so EM then gathers false activity wherever there is little.
+        """
+        if equivalent_counts(image, self) > _FEW_COUNTS:
+            return image
+        unbiased = image + filtered_back_projection(self._residual(image), self.system, Filter.RAMP, 1)
+        wanted, held = (smooth(boxed(v, self.lattice), _REGION_MM, self.lattice.voxel_mm) for v in (unbiased, image))
+        # The faintest regions, as far as they add up to nothing, hold only noise.
+        ranked = wanted.flatten()[:: max(wanted.numel() // 100_000, 1)].sort().values
+        wanted *= wanted > ranked[(ranked.cumsum(0) < 0).sum().clamp_max(len(ranked) - 1)].clamp_min(0)
+        return image * unboxed(wanted.div_(held.clamp_min_(1e-30)).clamp_max_(2), self.lattice)
 
     def misfit(self, image: Tensor) -> float:
         """Data without noise count as good to `_MODEL_ERROR`."""
         measured = self.measurement
-        residual = (measured.data - self._project(image)).mul_(measured.live).square_().sum()
+        residual = self._residual(image).square_().sum()
         noise, signal = ((power * measured.live).sum() for power in (measured.variance, measured.mean.square()))
         return math.sqrt(residual / torch.maximum(noise, _MODEL_ERROR**2 * signal).clamp_min(1e-12))
 
-    def _project(self, image: Tensor) -> Tensor:
-        return self._blur.forward(self.system.forward(image))
+    def back_projected(self, window: Filter, cutoff: float) -> Tensor:
+        """FBP of the data, with detector gaps filled. Known motion is ignored."""
+        sinogram, system = self.sinogram, system_for(self.lattice, self.system.count, STILL, self.device)
+        whole = sinogram.multiplier is None and sinogram.poses == STILL
+        lines = self.measurement.data if whole else system.lines(fill_gaps(sinogram)) / self.unit
+        return filtered_back_projection(lines, system, window, cutoff)
+
+    def _residual(self, image: Tensor) -> Tensor:
+        return (self.measurement.data - self._blur.forward(self.system.forward(image))).mul_(self.measurement.live)
