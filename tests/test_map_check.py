@@ -15,6 +15,7 @@ from petgan.corrections.scan import LoadOptions, open_scan
 STACK = Sampling(rings=40, views=56, bins=112, bin_mm=4.5, stack=True)
 # Centre and half axes on scanner axes, and value.
 HEAD = [((4, -12, -5), (76, 96, 80), 1.0), ((4, 5, 150), (52, 56, 130), 1.0)]
+JAW = [((4, -12, 60), (76, 96, 110), 1.0)]
 BRAIN = [((4, -12, -12), (64, 83, 60), 1.0)]
 TRUNK = [((0, 10, 0), (170, 115, 2000), 1.0)]
 BED = [((0, 135, 0), (200, 9, 2000), 0.5)]
@@ -95,6 +96,7 @@ def test_a_right_map_is_never_refused(tmp_path, activity, matter):
         (BRAIN, HEAD + BED, (0, -30, 0), 3e5),
         (BRAIN, HEAD + BED, (0, 30, 0), 3e6),
         (BRAIN, HEAD, (0, 0, -35), 3e6),
+        (BRAIN, HEAD + JAW + BED, (0, 0, 30), 3e6),
         (BRAIN, HEAD, (300, 0, 754), 3e6),
         (TRUNK + SPOTS, TRUNK + BED, (-18, 22, 0), 3e7),
     ],

@@ -7,7 +7,9 @@ phantom shows nothing. A map that is far too large is known by the totals of the
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,7 @@ from petgan.core.data import ProjectionData
 from petgan.core.dead_bins import reciprocal
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Coordinates, centres_mm
-from petgan.core.image import scanner_affine, scanner_to_lps
+from petgan.core.image import Image, scanner_affine, scanner_to_lps
 from petgan.core.sinogram import Correction, ScanInfo
 from petgan.corrections.mu_map import PlacedMap
 from petgan.operators.resampling import resample
@@ -33,6 +35,9 @@ _MOST_OUTSIDE = 0.03  # of the activity's volume, where a shift would bring it i
 _MENDED = 0.4  # what such a shift leaves outside, as a share of what was
 _NEVER_OUTSIDE, _SPOTS_OUTSIDE = 0.2, 0.6  # shift or not; hot spots can be markers, or lie in the skin
 _MOST_UNREACHED = 0.1
+_DOME_MM, _CROWN_MM = 12.0, 100.0  # the least height of a dome's flank, and how far down a head is widest
+_THICKEST_MM, _MOST_ABOVE_MM = 25.0, 18.0  # scalp and skull, and what may be left over above the brain
+_MOST_CELLS = (440, 160, 160)
 _LEVEL_MM = 30.0  # how far along the axis the fit is refined
 _WIDE_COST, _FAR_COST = 0.03, 1e-3  # as shares outside: of a body e times as wide, and a shift e times as long
 _IN_PLANE = np.pad(ndimage.generate_binary_structure(2, 1)[None], ((1, 1), (0, 0), (0, 0)))
@@ -131,22 +136,70 @@ def _section_mm2(mask: Mask, active: Mask) -> float:
     return float(np.average(mask.sum((1, 2)), weights=active.sum((1, 2)))) * _CELL_MM**2
 
 
-def _best_shift(placed: PlacedMap, info: ScanInfo, active: Mask, blur_mm: float) -> tuple[Coordinates, float]:
-    """The least LPS shift that fits the body round the activity, and the share of it that then stays outside."""
+@dataclass(frozen=True, eq=False)
+class _WholeBody:
+    """The body in all of the map, on scanner axes."""
+
+    mask: Mask
+    centre: Coordinates  # (z, y, x) cells from the scanner's centre
+    to_lps: Coordinates  # from such cells to mm
+
+    @classmethod
+    def of(cls, image: Image, info: ScanInfo) -> _WholeBody:
+        axes, extent = scanner_to_lps(info.patient_position), np.array(image.values.shape[::-1])
+        centre = image.affine_lps[:3] @ np.append((extent - 1) / 2, 1)
+        cells = np.abs(axes.T @ image.affine_lps[:3, :3]) @ extent / _CELL_MM
+        shape = tuple(np.clip(cells[::-1], 1, _MOST_CELLS).astype(int))
+        affine = scanner_affine(shape, _CELL_MM, _CELL_MM, replace(info, centre_lps_mm=tuple(centre)))
+        mask, to_lps = _body(resample(image, shape, affine).values / 10), axes[:, ::-1] * _CELL_MM
+        return cls(mask, np.linalg.solve(to_lps, centre - info.centre_lps_mm), to_lps)
+
+
+def _ends_mm(radii_mm: Coordinates, level_mm: float) -> tuple[float, float]:
+    """Where a profile first and last passes the level, from its middle. NaN if it does so beyond its ends."""
+    above = np.flatnonzero(radii_mm > level_mm)
+    low, high = (
+        np.interp(level_mm, radii_mm[[out, end]], [out, end]) if 0 <= out < len(radii_mm) else math.nan
+        for end, out in ((above[0], above[0] - 1), (above[-1], above[-1] + 1))
+    )
+    return (low - (len(radii_mm) - 1) / 2) * _CELL_MM, (high - (len(radii_mm) - 1) / 2) * _CELL_MM
+
+
+def _vertex_shift_mm(active: Mask, seen: Mask, up: int, whole: Callable[[], _WholeBody]) -> float:
+    """A map that lies too high still holds the brain. But a head is as thick above the brain as round it.
+
+    Gives the shift toward the head's top that makes it so. NaN unless both end in a dome, as a head does, and
+    the planes there are `seen` well enough that noise does not draw it.
+    """
+    inner = np.sqrt(active.sum((1, 2))[::up] / np.pi) * _CELL_MM
+    (bottom, top), shoulder = _ends_mm(inner, inner.max() / 2), _ends_mm(inner, 0.9 * inner.max())[1]
+    if not (
+        top - shoulder > _DOME_MM and seen[::up][np.flatnonzero(inner > inner.max() / 2)[-1] + 1] and whole().mask.any()
+    ):
+        return math.nan
+    parts = ndimage.label(whole().mask)[0]
+    outer = np.sqrt((parts == np.bincount(parts[parts > 0]).argmax()).sum((1, 2))[::up] / np.pi) * _CELL_MM
+    crown = outer[: np.flatnonzero(outer)[-1] + 1][-round(_CROWN_MM / _CELL_MM) :].max()
+    base, vertex = np.add(_ends_mm(outer, crown / 2), up * whole().centre[0] * _CELL_MM)
+    domed = _ends_mm(outer, crown / 2)[1] - _ends_mm(outer, 0.9 * crown)[1] > _DOME_MM
+    if not domed or not -_CELL_MM * 2 < crown - inner.max() < _THICKEST_MM:
+        return math.nan
+    concentric = abs(base + vertex - bottom - top) / 2 < _CELL_MM  # a phantom
+    return 0.0 if concentric else top + math.sqrt(3) / 2 * (crown - inner.max()) - vertex
+
+
+def _best_shift(whole: _WholeBody, active: Mask, blur_mm: float, up_mm: float) -> tuple[Coordinates, float]:
+    """The least LPS shift that fits the body round the activity, and the share of it that then stays outside.
+
+    `up_mm` is its axial part, if that is known.
+    """
     from scipy.signal import fftconvolve
 
-    axes, image = scanner_to_lps(info.patient_position), placed.image
-    extent = np.array(image.values.shape[::-1])
-    centre = image.affine_lps[:3] @ np.append((extent - 1) / 2, 1)
-    shape = tuple(
-        np.clip(np.abs(axes.T @ image.affine_lps[:3, :3]) @ extent / _CELL_MM, 1, (160, 160, 440)).astype(int)[::-1]
-    )
-    affine = scanner_affine(shape, _CELL_MM, _CELL_MM, replace(info, centre_lps_mm=tuple(centre)))
-    body = _body(resample(image, shape, affine).values / 10)
+    body = whole.mask
     box = ndimage.find_objects(active.astype(np.int8))[0]
     part, pad = active[box].astype(np.float32), ((box[0].stop - box[0].start,) * 2, (0, 0), (0, 0))
     body = np.pad(np.pad(body, pad, "edge"), ((0, 0), *((side, side) for side in np.array(part.shape[1:]) // 2)))
-    covered = np.pad(np.ones(shape[0], np.float32), pad[0])
+    covered = np.pad(np.ones(len(whole.mask), np.float32), pad[0])
 
     def overlap(values: np.ndarray, weights: np.ndarray = part) -> np.ndarray:
         return fftconvolve(values.astype(np.float32), np.flip(weights), "valid") / part.sum()
@@ -155,11 +208,12 @@ def _best_shift(placed: PlacedMap, info: ScanInfo, active: Mask, blur_mm: float)
     depth = overlap(ndimage.gaussian_filter(body.astype(np.float32), (0, 3, 3)) + body) / 2
     sections = np.convolve(body.sum((1, 2)), np.flip(part.any((1, 2))), "valid") / part.sum()  # a trunk holds any head
     beyond = np.maximum(1 - overlap(covered, part.sum((1, 2))) - _MOST_UNREACHED / 2, 0)
-    at_rest = np.array([s.start for s in box]) - (np.array(active.shape) - body.shape) / 2
-    at_rest -= (axes.T @ (centre - info.centre_lps_mm))[::-1] / _CELL_MM
+    at_rest = np.array([s.start for s in box]) - (np.array(active.shape) - body.shape) / 2 - whole.centre
     axial = beyond + _FAR_COST * np.log1p(np.abs(np.arange(len(depth)) - at_rest[0]))
     level = (outside.min((1, 2)) + axial + 3 * _WIDE_COST * np.log1p(sections)).argmin()  # by depth, a trunk would win
     axial += _WIDE_COST * np.log1p(sections) + (np.abs(np.arange(len(depth)) - level) > _LEVEL_MM / _CELL_MM)
+    if not math.isnan(up_mm):
+        axial = np.abs(np.arange(len(depth)) - at_rest[0] + up_mm / whole.to_lps[2, 0]) ** 2
     score = depth - axial[:, None, None]
     best = np.unravel_index(score.argmax(), score.shape)
     cells = np.array(best, float)
@@ -169,7 +223,7 @@ def _best_shift(placed: PlacedMap, info: ScanInfo, active: Mask, blur_mm: float)
             == 3
         ):
             cells[axis] += (three[2] - three[0]) / max(2 * (2 * three[1] - three[0] - three[2]), 1e-9)
-    return axes @ (at_rest - cells)[::-1] * _CELL_MM, float(outside[best] + beyond[best[0]])
+    return whole.to_lps @ (at_rest - cells), float(outside[best] + beyond[best[0]])
 
 
 def _swing(totals: np.ndarray) -> float:
@@ -216,6 +270,10 @@ def check(placed: PlacedMap, data: ProjectionData) -> tuple[str, ...]:
     per_mm = pixels @ np.tensordot(slabs, placed.mu_per_mm, 1) @ pixels.T
     body = _body(per_mm)
     near = _near(body | (per_mm > _BODY_PER_MM), emission.blur_mm)
+    whole, up = (
+        cache(lambda: _WholeBody.of(placed.image, data.info)),
+        int(scanner_to_lps(data.info.patient_position)[2, 2]),
+    )
     for level in emission.levels:
         if not (active := emission.active(level)).any():
             continue
@@ -224,14 +282,19 @@ def check(placed: PlacedMap, data: ProjectionData) -> tuple[str, ...]:
         # Scatter can pass for activity at the lower level. It surrounds the body, so no shift brings it in.
         certain = unreached > _MOST_UNREACHED or outside > (_NEVER_OUTSIDE if extended else _SPOTS_OUTSIDE)
         certain &= level == emission.levels[-1]
+        seen = np.median(emission.floor[:, active.any(0)], 1) < _EDGE * level
+        up_mm = _vertex_shift_mm(active, seen, up, whole) if _section_mm2(active, active) > _ORGAN_MM2 else math.nan
+        fit = cache(partial(_best_shift, active=active, blur_mm=emission.blur_mm, up_mm=up_mm))
         if certain or (extended and outside > _MOST_OUTSIDE):
-            shift_mm, left = _best_shift(placed, data.info, active, emission.blur_mm)
+            shift_mm, left = fit(whole())
             mended = left < _MENDED * max(outside, unreached) and np.linalg.norm(shift_mm) > 1.5 * _CELL_MM
             if mended or certain:
                 cause = f"it misses the emission outline ({max(outside, unreached):.0%} of the activity)"
                 raise _refusal(placed, cause, shift_mm if mended else None)
+        if up_mm < -_MOST_ABOVE_MM and fit(whole())[1] < _MOST_OUTSIDE:
+            raise _refusal(placed, "its head lies higher than that of the emission", fit(whole())[0])
         if Correction.ATTENUATION in data.factors and _too_large(emission, active, per_mm, body):
-            shift_mm, left = _best_shift(placed, data.info, active, emission.blur_mm)
+            shift_mm, left = fit(whole())
             elsewhere = left < _MOST_OUTSIDE and abs(shift_mm[2]) > planes_mm[-1]
             raise _refusal(placed, "it shows a far larger body than the emission does", shift_mm if elsewhere else None)
     return ()
