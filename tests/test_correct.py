@@ -15,6 +15,7 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid, Pose, SinogramGeometry, centres_mm
 from petgan.core.sinogram import PHYSICAL, Correction, ScanInfo, Sinogram
 from petgan.corrections.artefacts import correct
+from petgan.corrections.motion import turn
 from petgan.corrections.motion.blind import find_turn
 from petgan.corrections.settings import CorrectionOptions, Turn, parse_turn
 from petgan.io.scans.stir import write_stir
@@ -94,7 +95,7 @@ def test_a_head_with_no_uptake_in_its_scalp_needs_its_rim(tmp_path, cortex):
     """The brain's outline would pass for the skin, and the image would be a third too low."""
     lines = shells((12, -18), (17, cortex), (27, 1.0)) * head_lines()[1]
     command = ("reconstruct", written(tmp_path, noisy(lines, 2e6)), "-o", tmp_path / "out", "--method", "fbp")
-    assert "cold_rim_mm=17" in refusal(*command, "--correct", "attenuation").replace("--cold-rim ", "cold_rim_mm=")
+    assert "--cold-rim 17" in refusal(*command, "--correct", "attenuation")
     options = replace(ATTENUATION, cold_rim_mm=17)
     (frame,) = correct([Sinogram(noisy(lines, 2e6), FLAT)], options, 0, "a").frames
     assert frame.corrected.sum() == pytest.approx((lines / head_lines()[1]).sum(), rel=0.04)
@@ -149,8 +150,8 @@ def test_attenuation_is_refused_where_it_would_mislead(tmp_path):
 
 def moved_balls(move):
     """On the axes of a scanner with the patient head first and supine, where planes count toward the feet."""
-    turn = Rotation.from_euler("xyz", move[:3], degrees=True)
-    return [((turn.apply(centre) + move[3:]) * (1, 1, -1), radius, value) for centre, radius, value in BALLS]
+    rotation = Rotation.from_euler("xyz", move[:3], degrees=True)
+    return [((rotation.apply(centre) + move[3:]) * (1, 1, -1), radius, value) for centre, radius, value in BALLS]
 
 
 def ball_lines(move=(0,) * 6, balls=slice(None)):
@@ -197,6 +198,21 @@ def test_still_frames_and_an_empty_one_are_only_summed():
     result = correct(frames, MOTION, 0, "a")
     assert np.allclose(result.frames[0].corrected, np.mean([frame.values for frame in frames], 0), atol=1e-3)
     assert np.isnan(result.trace[2].rx_deg) and Correction.MOTION not in result.frames[0].info.corrections
+
+
+def test_frames_of_rates_count_by_their_length():
+    frames = ball_frames(np.zeros((2, 6)))
+    frames[1] = replace(frames[1], values=3 * frames[1].values, info=replace(frames[1].info, duration_s=180.0))
+    (combined,) = correct(frames, MOTION, 0, "a").frames
+    assert combined.corrected.sum() == pytest.approx(2.5 * ball_lines().sum(), rel=0.01)
+    assert combined.info.duration_s == 240
+
+
+def test_detail_that_the_image_misses_is_rotated_back_too(monkeypatch):
+    monkeypatch.setattr(turn, "blur", lambda image, *_: 0 * image)
+    still, rotated = (stack(FLAT, *as_ellipses((((60, 10), 5, 1.0),), degrees)) for degrees in (0, 20))
+    poses = Pose(0.1), Pose(0.9, np.radians(20))
+    assert misfit(turn.undo_poses(Sinogram(0.1 * still + 0.9 * rotated, FLAT), poses, 0).corrected, still) < 0.2
 
 
 def test_list_mode_is_cut_into_frames_and_traced(tmp_path):

@@ -27,6 +27,15 @@ def test_an_image_gives_its_exact_line_integrals(tmp_path):
     assert lps[truth > 3].mean(0) == pytest.approx((30, -22, 0), abs=0.6)
 
 
+def test_the_blur_has_the_asked_width(tmp_path):
+    image, variances = write_discs(tmp_path / "a.nii", (((0, 0), 10, 1.0),), 60), []
+    for fwhm_mm in (0, 7):
+        run("simulate", image, "-o", tmp_path / f"{fwhm_mm}", *SMALL, "--no-noise", "--psf-fwhm", fwhm_mm)
+        profile = stored(tmp_path / f"{fwhm_mm}/sinogram.hs").sum((0, 1, 2))
+        variances.append(np.average(GEOMETRY.s_mm**2, weights=profile))
+    assert 2.355 * np.sqrt(variances[1] - variances[0]) == pytest.approx(7, rel=0.03)
+
+
 def test_raw_counts_hold_the_asked_trues_randoms_scatter_and_attenuation(tmp_path):
     out, asked = tmp_path / "out", ("--counts", "2M", "--randoms", 0.5, "--scatter", 0.2, "--raw")
     run("simulate", write_discs(tmp_path / "a.nii"), "-o", out, *SMALL, *asked)
@@ -61,6 +70,8 @@ def test_lesions_lie_where_the_record_says(tmp_path):
         near |= distance < lesion["diameter_mm"] / 2 + 2.5
     assert truth[~near].max() == pytest.approx(1, abs=0.01)
     assert np.isclose(truth, 0.25, atol=1e-3).sum() > 1000
+    mu = in_lps(tmp_path / "mu_map.nii.gz")[0]
+    assert (mu[truth > 0.5].mean(), mu.max()) == pytest.approx((0.096, 0.143), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,14 @@ def test_motion_is_a_weighted_sum_of_moved_copies(source, tmp_path):
     assert misfit(stored(tmp_path / "out/sinogram.hs")[0], wanted) < 0.015 < 0.25 * misfit(EXACT, wanted)
 
 
+def test_a_rigid_move_is_in_the_patients_axes_when_feet_come_first(tmp_path):
+    """The scanner's x axis then points to the patient's right."""
+    write_stir(tmp_path / "a.hs", Sinogram(EXACT, GEOMETRY, ScanInfo(patient_position="FFS")))
+    run("simulate-artefacts", tmp_path / "a.hs", "-o", tmp_path / "out", "--rigid", "0,0,30,8,4,0", "--as-frames")
+    moved = stored(tmp_path / "out/sinogram.hs", scaled=True)[1]
+    assert misfit(moved, stack(GEOMETRY, *as_ellipses(degrees=-30, shift=(-8, 4)))) < 0.04
+
+
 def test_poses_become_frames_on_one_scale(source, tmp_path):
     run("simulate-artefacts", *source, "-o", tmp_path / "out", "--motion", 20, "--as-frames", "--motion-share", 0.25)
     still, turned = stored(tmp_path / "out/sinogram.hs", scaled=True)

@@ -70,7 +70,6 @@ def correct(
     device: str = "cpu",
 ) -> Corrected:
     """Motion correction merges the frames into one. `mu_map` is the map that they were corrected with."""
-    mu_map = AttenuationMap(*mu_map) if isinstance(mu_map, tuple) else mu_map
     steps = _Steps(options, psf_fwhm_mm, device)
     try:
         if options.attenuation and Correction.ATTENUATION in frames[0].info.corrections:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import partial
 
 from petgan.core.errors import PetganError
@@ -14,11 +13,6 @@ from petgan.core.options import Options, option
 MOTION_FRAME_S = 20.0  # list mode is cut into frames this long when motion is corrected and no frames are given
 SCALP_AND_SKULL_MM = 17  # from an adult's brain to the skin
 _option = partial(option, panel="Artefacts")
-
-
-class Artefact(StrEnum):
-    MOTION = "motion"
-    ATTENUATION = "attenuation"
 
 
 @dataclass(frozen=True)

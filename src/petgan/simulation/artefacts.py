@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from petgan.core.data import SCALE
 from petgan.core.errors import PetganError
@@ -23,14 +24,13 @@ from petgan.io.preview import write_preview
 from petgan.io.scans.stir import write_stir
 from petgan.recon.grid import choose_grid
 from petgan.simulation.acquisition import Protocol
-from petgan.simulation.brain import brain
 from petgan.simulation.cases import Case, Outcome, sweep
 from petgan.simulation.defects import cut_cavities, cut_wedge
 from petgan.simulation.degrade import SinogramSource, poisson
 from petgan.simulation.files import PREVIEW, SINOGRAM, TRUTH, write_raw, write_record
-from petgan.simulation.settings import ArtefactOptions
-from petgan.simulation.sources import Placed, built_in, place_image, set_up_for
-from petgan.simulation.subjects import ROOM_MM, from_images, nema
+from petgan.simulation.scenes import built_in, open_scene
+from petgan.simulation.settings import ArtefactOptions, SimulateOptions
+from petgan.simulation.subjects import from_images
 
 _RECORD = "manifest.json"
 
@@ -80,38 +80,27 @@ def _write(folder: Path, outcome: Outcome) -> None:
 
 class _ImageSource:
     def __init__(self, source: str | Path, options: ArtefactOptions) -> None:
-        self.options = options
-        if name := built_in(source):
-            self.placed = self._built_in(name)
-        else:
-            self.placed = place_image(Path(source), options, options.attenuate)
-        self.files, self.notes = self.placed.files, self.placed.notes
-
-    def _built_in(self, name: str) -> Placed:
-        if self.options.mu_map:
-            raise PetganError(f"`mu_map`: '{name}' has its own attenuation map. Leave it out.")
-        setup = set_up_for(name, self.options.scanner)
-        extra = 2 * math.ceil(ROOM_MM / setup.geometry.plane_mm) * bool(self.options.rigid)
-        longer = replace(setup.geometry, planes=setup.geometry.planes + extra)
-        anatomy_rng = np.random.default_rng(self.options.seed).spawn(1)[0]
-        activity, mu = (nema(longer) if name == "nema" else brain(longer, anatomy_rng).subject()).images()
-        return Placed(activity, mu if self.options.attenuate else replace(mu, values=0 * mu.values), setup)
+        shared = {name: getattr(options, name) for name in ("scanner", "mu_map", "frame", "seed")}
+        scene = open_scene(source, SimulateOptions(**shared, attenuation=options.attenuate), bool(options.rigid))
+        self.activity, self.mu = scene.images or scene.subject(None).images()
+        if not options.attenuate:
+            self.mu = replace(self.mu, values=0 * self.mu.values)
+        self.options, self.scene, self.files, self.notes = options, scene, scene.files, scene.notes
 
     def make(self, case: Case) -> Outcome:
-        placed, attenuate, geometry = self.placed, self.options.attenuate, self.placed.setup.geometry
+        attenuate, geometry, info = self.options.attenuate, self.scene.geometry, self.scene.info
         _, noise_rng, cavity_rng, wedge_rng = np.random.default_rng(self.options.seed).spawn(4)
         activity, facts = self._with_defects(case, cavity_rng, wedge_rng)
-        subjects = from_images(activity, placed.mu_per_mm, geometry, case.moves)
+        subjects = from_images(activity, self.mu, geometry, case.moves)
         unmoved = next(subjects)
         expected, mean = [], np.zeros_like(unmoved.activity)
         for subject, share in zip(chain([unmoved], subjects), case.shares, strict=True):
-            scan = subject.scan(Protocol(geometry, placed.setup.psf_fwhm_mm), noise_rng, attenuate)
+            scan = subject.scan(Protocol(geometry, self.scene.psf_fwhm_mm), noise_rng, attenuate)
             expected.append(scan.expected_trues)
             mean += share * subject.activity
-        info = placed.setup.describe(scan.sinogram.info, placed.centre_lps_mm)
         if attenuate:
             info = replace(info, corrections=info.corrections - {Correction.ATTENUATION})
-        frames = self._frames(case, expected, info, noise_rng)
+        frames = list(self._frames(case, expected, info, noise_rng))
         if case.counts:
             facts |= {"noise": "poisson", "counts_written": round(sum(f.values.sum(dtype=np.float64) for f in frames))}
         grid = choose_grid(frames[:1])
@@ -121,38 +110,29 @@ class _ImageSource:
         )
         return Outcome(frames, facts, truth, moved if len(case.moves) > 1 else None)
 
-    def _frames(self, case: Case, expected: list[Array], info: ScanInfo, rng: np.random.Generator) -> list[Sinogram]:
+    def _frames(self, case: Case, expected: list[Array], info: ScanInfo, rng: Generator) -> Iterator[Sinogram]:
         """A frame for each pose's noise-free scan, or one for their weighted sum, with any noise."""
-        geometry, shares = self.placed.setup.geometry, case.shares
+        geometry, shares = self.scene.geometry, case.shares
         mixed = np.tensordot(np.array(shares, np.float32), expected, 1)
         if not (total := float(mixed.sum(dtype=np.float64))) > 0:
             raise PetganError("No activity is left in the scanner's field. Give smaller moves or more `planes`.")
-        if self.options.as_frames:
-            frames = [Sinogram(lines, geometry, case.frame_info(info, n)) for n, lines in enumerate(expected)]
-        else:
-            frames, shares = [Sinogram(mixed, geometry, info)], (1.0,)
-        if case.counts is None:
-            return frames
-        scales = [share * case.counts / total for share in shares]
-        return [
-            replace(frame, values=poisson(frame.values, scale, rng), statistics=Statistics.POISSON).scaled(
-                1 / scale, SCALE
-            )
-            for frame, scale in zip(frames, scales, strict=True)
-        ]
+        if not self.options.as_frames:
+            expected, shares = [mixed], (1.0,)
+        for pose, (lines, share) in enumerate(zip(expected, shares, strict=True)):
+            frame = Sinogram(lines, geometry, case.frame_info(info, pose) if self.options.as_frames else info)
+            if scale := share * (case.counts or 0) / total:
+                frame = replace(frame, values=poisson(lines, scale, rng), statistics=Statistics.POISSON)
+            yield frame.scaled(1 / scale, SCALE) if scale else frame
 
-    def _with_defects(
-        self, case: Case, cavity_rng: np.random.Generator, wedge_rng: np.random.Generator
-    ) -> tuple[Image, dict[str, Any]]:
-        activity, geometry = self.placed.activity, self.placed.setup.geometry
+    def _with_defects(self, case: Case, cavity_rng: Generator, wedge_rng: Generator) -> tuple[Image, dict[str, Any]]:
+        activity, geometry = self.activity, self.scene.geometry
         facts: dict[str, Any] = {}
-        half_length_mm, centre = geometry.planes * geometry.plane_mm / 2, np.array(self.placed.centre_lps_mm)
+        half_length_mm, centre = geometry.planes * geometry.plane_mm / 2, np.array(self.scene.info.centre_lps_mm)
         if case.wedge_deg:
             activity, wedge = cut_wedge(activity, case.wedge_deg, half_length_mm, wedge_rng)
             facts["wedge"] = vars(wedge) | {"apex_lp_mm": (centre[:2] + wedge.apex_lp_mm).round(2).tolist()}
         if case.cavities:
             activity, balls = cut_cavities(activity, case.cavities, self.options.cavity_mm, half_length_mm, cavity_rng)
-            facts["cavities"] = [
-                vars(b) | {"centre_lps_mm": (centre + b.centre_lps_mm).round(2).tolist()} for b in balls
-            ]
+            places = [(centre + ball.centre_lps_mm).round(2).tolist() for ball in balls]
+            facts["cavities"] = [{"centre_lps_mm": place, "diameter_mm": self.options.cavity_mm} for place in places]
         return activity, facts

@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from petgan.core.data import SCALE
+from petgan.core.data import SCALE, AttenuationMap
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Pose, SinogramGeometry
 from petgan.core.image import scanner_to_lps
 from petgan.core.sinogram import Correction, Sinogram, Statistics
+from petgan.corrections.attenuation import water_inside
+from petgan.corrections.mu_map import place, read_map
 from petgan.corrections.scan import LoadOptions, Rebinning, load_scan
 from petgan.operators.planar import project
 from petgan.simulation.cases import Case, Outcome
 from petgan.simulation.settings import ArtefactOptions, ScannerSettings
-from petgan.simulation.sources import read_mu_map
 
 _NEGLIGIBLE = 1e-3  # of the counts
 
@@ -40,32 +41,27 @@ class SinogramSource:
         if options.as_frames and len(self.scan) > 1:
             raise PetganError(f"{path}: is in frames already. Leave out `as_frames`.")
         self.files, self.notes = tuple(self.scan.files), list(self.typical.info.notes)
-        self.survival = np.exp(-self._paths()) if options.attenuate else None
+        mu = self._attenuation() if options.attenuate else None
+        self.survival = None if mu is None else np.exp(-project(mu.mu_per_mm, mu.pixel_mm, self.typical.geometry))
 
     def _cannot(self, what: str) -> PetganError:
         return PetganError(f"{self.path}: a sinogram cannot carry {what}. Give an image, such as its reconstruction.")
 
-    def _paths(self) -> Array:
-        from petgan.corrections.attenuation import water_inside
-        from petgan.corrections.attenuation_map import on_scanner_axes
-
+    def _attenuation(self) -> AttenuationMap:
         typical = self.typical
-        if self.options.mu_map:
-            per_cm, files = read_mu_map(self.options.mu_map)
-            self.files += files
-            per_mm, _ = on_scanner_axes(per_cm, typical.geometry, typical.info)
-            paths = project(per_mm, typical.geometry.bin_mm, typical.geometry)
-            if not paths.any():
-                raise PetganError(f"{self.options.mu_map}: it lies outside the scan. Give this scan's map.")
-            return paths
+        if path := self.options.mu_map:
+            placed = place(path, typical.geometry, typical.info)
+            if not placed.mu_per_mm.any():
+                raise PetganError(f"{path}: it lies outside the scan. Give this scan's map.")
+            self.files += read_map(path).files
+            return placed
         self.notes.append("Attenuation is that of water inside the emission outline.")
         if Correction.ATTENUATION not in typical.info.corrections:
             self.notes.append("The header does not say that attenuation was corrected. If not, it is now there twice.")
         try:
-            water = water_inside(typical)
+            return water_inside(typical)
         except PetganError:
             raise PetganError(f"{self.path}: shows no outline to fill with water. Give a map with `mu_map`.") from None
-        return project(water.mu_per_mm, water.pixel_mm, typical.geometry)
 
     def _poses(self, case: Case) -> Iterator[Pose]:
         """Rotations about the axis are on the scanner's axes already. Rigid moves are in the patient's."""

@@ -20,7 +20,6 @@ from petgan.simulation.acquisition import Acquisition, Protocol, acquire
 
 MOST_VOXELS = 200_000_000
 SLICES_PER_PLANE = 2
-ROOM_MM = 40  # of anatomy past each end of the stack, for a move to bring in
 _BODY_SHARE = 0.03  # of the bright activity: what is fainter lies outside the body
 
 

@@ -17,7 +17,6 @@ from petgan.core.isotopes import Moment
 from petgan.io.images.suv import BQ_PER_ML, SUV_TYPES, Dosing
 
 MAX_VOXELS = 500_000_000  # in one frame
-HALF_LIVES_S = {"F-18": 6586.2}
 UNKNOWN_UNITS = "unknown"
 _UNITS = {
     "BQML": "Bq/mL",
