@@ -17,7 +17,6 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Pose, SinogramGeometry
 from petgan.core.image import scanner_to_lps
 from petgan.core.sinogram import Correction, Sinogram, Statistics
-from petgan.corrections.attenuation import water_inside
 from petgan.corrections.mu_map import place, read_map
 from petgan.corrections.scan import LoadOptions, Rebinning, load_scan
 from petgan.operators.planar import project
@@ -48,6 +47,8 @@ class SinogramSource:
         return PetganError(f"{self.path}: a sinogram cannot carry {what}. Give an image, such as its reconstruction.")
 
     def _attenuation(self) -> AttenuationMap:
+        from petgan.corrections.attenuation import water_inside  # slow to import
+
         typical = self.typical
         if path := self.options.mu_map:
             placed = place(path, typical.geometry, typical.info)

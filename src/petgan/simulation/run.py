@@ -99,5 +99,5 @@ def _scans(
         per_cm, info = 10 * subject.on_grid(grid, subject.mu_per_mm), replace(info, units="1/cm")
         write_nifti(folder / _MU_MAP, to_patient(per_cm, grid.pixel_mm, geometry.plane_mm, info))
     if options.raw:
-        norm, acf = np.full_like(scan.prompts, 1 / scan.sensitivity), 1 / scan.survival
+        norm, acf = np.full_like(scan.prompts, 1 / scan.sensitivity), np.reciprocal(scan.survival)
         write_raw(folder, replace(scan.sinogram, info=scene.info), background=scan.background, norm=norm, acf=acf)
