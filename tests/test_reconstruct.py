@@ -85,6 +85,7 @@ def test_frames_become_one_series(tmp_path):
     petgan("reconstruct", write_scan(tmp_path / "scan.hs", [0, 20, 120], timing), "-o", tmp_path / "out", *QUICK)
     assert [ball_and_level(tmp_path / "out/image.nii.gz", n)[1] for n in (1, 2)] == pytest.approx([2, 3], rel=0.02)
     facts, files = sidecar(tmp_path / "out"), [pydicom.dcmread(p) for p in (tmp_path / "out/dicom").iterdir()]
+    assert nib.load(tmp_path / "out/image.nii.gz").header.get_zooms()[3] == 10
     series = api.reconstruct(tmp_path / "scan.hs", api.ReconstructOptions(method="fbp", matrix=8)).images
     assert (series.starts_s, series.durations_s) == ((0, 10, 20), (10, 10, 40))
     assert (facts["FrameTimesStart"], facts["FrameDuration"]) == ([0, 10, 20], [10, 10, 40])

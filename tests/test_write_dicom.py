@@ -14,14 +14,16 @@ import pytest
 import SimpleITK as sitk
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image as Picture
 
 from petgan.core.errors import PetganError
-from petgan.core.image import to_patient
+from petgan.core.image import Image, to_patient
 from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io import frame_store
 from petgan.io.dicom import SeriesLabel, write_dicom
 from petgan.io.dicom_study import dicom_text, in_study_zone, join_study, new_study
 from petgan.io.nifti import nifti_series
+from petgan.io.preview import write_preview
 from petgan.io.sidecar import write_sidecar
 
 FULL = ScanInfo(
@@ -160,6 +162,39 @@ def test_timing_and_dose_give_an_suv_across_midnight(tmp_path):
     assert (tracer.RadiopharmaceuticalStartDateTime, tracer.RadionuclideTotalDose) == ("20240301233000", 2e8)
     assert (last.Units, last.DecayCorrection, list(last.SeriesType)) == ("BQML", "START", ["DYNAMIC", "IMAGE"])
     assert (last.ImageIndex, last.ActualFrameDuration, last.FrameReferenceTime) == (15, 300_000, 240_000)
+
+
+@pytest.mark.parametrize(
+    ("done", "terms"),
+    [
+        ({Correction.DECAY, Correction.RANDOMS}, ["DECY", "RAN"]),
+        ({Correction.ATTENUATION, Correction.SCATTER}, ["ATTN", "SCAT"]),
+    ],
+)
+def test_only_the_corrections_that_were_made_are_claimed(tmp_path, done, terms):
+    info, decayed = replace(FULL, corrections=frozenset(done)), "DECY" in terms
+    file = pydicom.dcmread(write(tmp_path, [info], [1])[1][0])
+    assert (list(file.CorrectedImage), file.get("DecayFactor")) == (terms, 1.0319 if decayed else None)
+    write_sidecar(tmp_path / "s.json", [info], file, {})
+    keys = json.loads((tmp_path / "s.json").read_text())
+    assert (keys["ImageDecayCorrected"], keys["AttenuationCorrection"]) == (decayed, "none" if decayed else "applied")
+
+
+@pytest.mark.parametrize(("position", "words"), [("FFP", ("feet-first", "prone")), ("HFS", ("headfirst", "supine"))])
+def test_the_patients_position_is_coded(tmp_path, position, words):
+    file = pydicom.dcmread(write(tmp_path, [replace(FULL, patient_position=position)], [1])[1][0])
+    lying = file.PatientOrientationCodeSequence[0].PatientOrientationModifierCodeSequence[0]
+    assert (file.PatientGantryRelationshipCodeSequence[0].CodeMeaning, lying.CodeMeaning) == words
+
+
+def test_the_preview_is_hung_as_its_letters_say(tmp_path):
+    values = np.ones((20, 20, 20), "f4")
+    values[9:, :11, 9:] = 2  # superior, anterior and left
+    write_preview(tmp_path / "p.png", Image(values, np.eye(4)))
+    panels = np.asarray(Picture.open(tmp_path / "p.png"))[48:408, : 3 * 408].reshape(360, 3, 408)[:, :, 24:384]
+    for view, hot in enumerate([(0, 1), (0, 1), (0, 0)]):  # the row and column of the dark corner
+        corners = panels[60::240, view, 60::240]
+        assert np.argwhere(corners < 50).tolist() == [list(hot)]
 
 
 def test_nothing_is_claimed_for_a_bare_scan(tmp_path):
