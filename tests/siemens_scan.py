@@ -165,10 +165,10 @@ def petgan(*arguments):
 def fbp(stack, matrix=96, pixel_mm=2.0):
     from petgan.core.geometry import Grid
     from petgan.core.image import to_patient
-    from petgan.recon.methods import reconstruct
-    from petgan.recon.settings import Method, Settings
+    from petgan.recon.methods import Fbp
+    from petgan.recon.run import reconstruct
 
-    values = reconstruct(stack, Grid(matrix, pixel_mm), Settings(Method.FBP)).values
+    values = reconstruct(stack, Grid(matrix, pixel_mm), Fbp()).values
     return to_patient(values, pixel_mm, stack.geometry.plane_mm, stack.info)
 
 

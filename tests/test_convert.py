@@ -1,7 +1,9 @@
 """`petgan import` and `petgan reorganise`, and reading their files back."""
 
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -24,12 +26,13 @@ from siemens_scan import (
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.geometry import SinogramGeometry
-from petgan.core.sinogram import ScanInfo, Sinogram
-from petgan.corrections.scan import LoadOptions, load_scan
+from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
+from petgan.corrections.scan import LoadOptions, input_files, load_scan
 from petgan.io.images.registry import read_image
 from petgan.io.scans.stir import write_stir
 from petgan.operators.reorganisation import fold, occupied_mm, reorganise
 
+RELEASED = Path(__file__).parent / "released/sinogram"
 PLACED = F18 | {"%patient orientation": "FFS", "start horizontal bed position (mm)": 300, "!image duration (sec)": 600}
 
 
@@ -169,3 +172,34 @@ def test_cropping_drops_noise_but_never_counts():
     back, folded = fold(reorganise(values, geometry))
     assert back.mean(1).sum() * folded.bin_mm == pytest.approx(values.mean(1).sum() * 2.0, rel=1e-3)
     assert not fold(reorganise(0 * values, geometry))[0].any()
+
+
+@pytest.mark.parametrize(("way", "statistics"), [("ssrb", Statistics.POISSON), ("fore", Statistics.PRECORRECTED)])
+def test_files_of_the_first_release_open_whole(way, statistics):
+    stacks = [stack for (stack,) in load_scan(RELEASED / f"{way}.h5")]
+    assert np.allclose([stack.corrected for stack in stacks], np.load(RELEASED / "corrected.npz")[way], rtol=1e-6)
+    assert [(stack.statistics, stack.info.frame_start_s) for stack in stacks] == [(statistics, 0), (statistics, 60)]
+    info = stacks[1].info
+    assert (info.scan_start.isoformat(), info.isotope, info.scanner) == (
+        "2024-03-02T00:30:00+00:00",
+        "F-18",
+        "Biograph mCT",
+    )
+    assert (info.decay_factor, len(info.corrections)) == (pytest.approx(1.00952, abs=1e-5), 3)
+
+
+def test_an_imported_file_holds_no_name_of_an_input(raw, tmp_path):
+    np.save(tmp_path / "Smith.npy", np.ones((56, 112)))
+    petgan("import", raw, "-o", tmp_path / "a.h5", "--acf", tmp_path / "Smith.npy")
+    petgan("import", RELEASED / "ssrb.h5", "-o", tmp_path / "b.h5")
+    assert b"Smith" in (RELEASED / "ssrb.h5").read_bytes()
+    for name in ("a.h5", "b.h5"):
+        assert not re.search(rb"Smith|a\.s\.hdr|ssrb\.h5", (tmp_path / name).read_bytes())
+
+
+def test_every_file_that_is_read_is_listed(raw, tmp_path):
+    norm = write_sinogram(tmp_path / "n.a", SPAN_11, np.ones(1, "f4"))
+    (tmp_path / "ct").mkdir()
+    (tmp_path / "ct/1.dcm").touch()
+    found = input_files(raw, LoadOptions(norm=norm, mu_map=tmp_path / "ct"))
+    assert found == (raw, raw.with_suffix(""), norm, tmp_path / "n.a", tmp_path / "ct/1.dcm")

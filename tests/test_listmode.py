@@ -147,8 +147,24 @@ def test_dicom_wrappers_give_what_the_plain_files_give(tmp_path, name, opened, i
 def test_measured_list_mode_goes_to_dicom(shared, tmp_path):
     folder = shared / "sinograms/mmr_listmode"
     scan = load_scan(folder / "small_listmode_file.l")
-    assert (scan.totals[0, 0].prompts, scan.totals[0, 0].delayeds) == (218_881, 35_320)
+    assert (scan[0][0].totals.prompts, scan[0][0].totals.delayeds) == (218_881, 35_320)
     assert np.array_equal(scan[0][0].values, np.load(folder / "mmr_ssrb.npz")["prompts"])
     assert scan[0][0].info.duration_s == pytest.approx(0.61, abs=0.01)
     petgan("reconstruct", scan.path, "-o", tmp_path / "out", "--method", "fbp", "--matrix", 32, "--pixel-size", 10)
     assert len(list((tmp_path / "out/dicom").iterdir())) == 127
+
+
+def test_a_file_that_is_cut_short_or_blank_is_not_taken_for_whole(tmp_path):
+    words = random_words(0, 40_000)
+    path = write_listmode(tmp_path / "a.l", words[:20_000])
+    half = load_scan(path)[0][0]
+    assert any("shorter than its header" in note for note in half.info.notes)
+    with path.with_suffix(".l.hdr").open("a", encoding="utf-8") as header:
+        header.write("%total listmode word counts:=40000\n")
+    np.uint32(words[:20_000] + [0] * 20_000).tofile(path)
+    padded = load_scan(path)[0][0]
+    assert np.array_equal(padded.corrected, half.corrected)
+    assert any("cut short: 20,000 of 40,000 words" in note for note in padded.info.notes)
+    np.uint32(words[:20_000] + [0] * 5000 + words[25_000:]).tofile(path)
+    with pytest.raises(PetganError, match="blank"):
+        load_scan(path)

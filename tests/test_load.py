@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 import nibabel as nib
 import numpy as np
@@ -29,6 +30,7 @@ from petgan.core.errors import PetganError
 from petgan.core.image import to_patient
 from petgan.core.sinogram import QUANTITATIVE, Correction
 from petgan.corrections.scan import LoadOptions, load_scan
+from petgan.io.scans.registry import describe
 from petgan.recon.beds import stitch_beds
 
 EXACT = STACK.project([BODY, *SPOTS])
@@ -353,3 +355,34 @@ def test_beds_are_stitched_by_position_and_sensitivity(tmp_path, position, sign)
     profile = stitch_beds([np.full((39, 1, 1), level, "f4") for level in (0, 1)], beds)[0].ravel()
     assert profile[[0, 21, 40, 60]] == pytest.approx([0, 0, 1, 1])
     assert np.diff(profile).max() < 0.07
+
+
+@pytest.mark.parametrize("advancing", [True, False])
+@pytest.mark.parametrize("step_s", [2, 600])
+def test_a_frame_delay_counts_once(tmp_path, advancing, step_s):
+    headers = []
+    for start_s in range(0, 3 * step_s, step_s):
+        study = datetime(2024, 3, 1, 23, 55) + timedelta(seconds=start_s * advancing)
+        keys = {"%study date (yyyy:mm:dd)": f"{study:%Y:%m:%d}", "%study time (hh:mm:ss GMT+00:00)": f"{study:%X}"}
+        values = EXACT * np.float32(2 ** (-start_s / 6586.2))
+        headers.append(
+            write_sinogram(tmp_path / f"{start_s}.s", STACK, values, keys=CORRECTED | keys | timed(start_s, step_s))
+        )
+    stacks = [beds[0] for beds in load_scan(write_set(tmp_path / "a.mhdr", headers))]
+    assert [each.info.frame_start_s for each in stacks] == [0, step_s, 2 * step_s]
+    assert {each.info.scan_start for each in stacks} == {datetime(2024, 3, 1, 23, 55, tzinfo=UTC)}
+    assert np.allclose(stacks[2].corrected, stacks[0].corrected, rtol=1e-5)
+
+
+def test_real_headers_give_the_positions_and_pixel_of_outside_sources(shared, tmp_path):
+    mct = shared / "headers/siemens-mct/CylinderPET-LM-00-0.s.hdr"
+    assert describe(mct).info.lacks_gantry_offset
+    assert describe(mct, LoadOptions(gantry_offset_mm=(0, 0, -754.15))).info.centre_lps_mm[2] == pytest.approx(
+        1446, abs=0.5
+    )
+    mmr = describe(shared / "headers/siemens-mmr/pet_listmode.l.hdr").info
+    assert (mmr.centre_lps_mm, mmr.lacks_gantry_offset) == ((0, 0, -56), False)
+    vision = {"!originating system": 1208, "scale factor (mm/pixel) [1]": 1.6}
+    assert describe(
+        write_sinogram(tmp_path / "a.s", STACK, EXACT, keys=vision)
+    ).layout.geometry.bin_mm == pytest.approx(1.65)

@@ -85,7 +85,7 @@ def test_raw_tof_counts_give_the_image_of_corrected_data(tmp_path, way):
         write_sinogram(tmp_path / "a.s", sampling, prompts, random.poisson(randoms)), LoadOptions(rebinning=way)
     )
     raw = scan[0][0]
-    assert scan.totals[0, 0].prompts == sum(block.sum() for block in prompts)
+    assert scan[0][0].totals.prompts == sum(block.sum() for block in prompts)
     assert (way == "ssrb") == np.array_equal(raw.values, raw.values.round())
     assert np.array_equal(raw.multiplier[20] == 0, sampling.gaps() == 0)
     direct = 0.02 * replace(sampling, stack=True).project([BODY, *SPOTS])

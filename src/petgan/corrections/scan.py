@@ -13,7 +13,7 @@ from petgan.core.data import KEPT, SCALE, AttenuationMap, ProjectionData, Summab
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
 from petgan.core.segments import Layout, Reader
-from petgan.core.sinogram import Correction, Sinogram, Statistics, Totals, noted
+from petgan.core.sinogram import Correction, Sinogram, Statistics, noted
 from petgan.core.source import Counts, ScanFile, Source, Sources
 from petgan.corrections import mu_map, rebinning, terms, timing
 from petgan.corrections.mu_map import PlacedMap
@@ -55,7 +55,6 @@ class Scan:
         self.gated, self.listmode, self.beds = sources.gated, file.list_mode, len(sources[0])
         durations = [sources[frame][0].info.duration_s or 0 for frame in range(len(sources))]
         self.reference = int(np.argsort(durations, kind="stable")[len(durations) // 2])
-        self.totals: dict[tuple[int, int], Totals] = {}
         self._sources, self._options, self._named = sources, options, terms.named_terms(sources[0][0], options)
         # Each of these remembers its last result, which is large, and which the next frame may use again.
         self._read, self._factors, self._efficiency = (lru_cache(1)(f) for f in (_read, _factors, rebinning.Efficiency))
@@ -76,7 +75,6 @@ class Scan:
         if frame not in self._last:
             self._last.clear()
             self._last[frame] = tuple(self.rebinned(self.data(frame, bed)) for bed in range(self.beds))
-            self.totals |= {(frame, bed): s.totals for bed, s in enumerate(self._last[frame]) if s.totals}
         return self._last[frame]
 
     @property
@@ -169,7 +167,11 @@ def open_scan(path: str | Path, options: LoadOptions | None = None, progress: Pr
         sources = replace(sources, listed=listed)
     first, *_ = (source.usable() for source in sources.listed)
     if file.cut:
-        report = lambda fraction: listening[0](fraction) if listening else None  # noqa: E731
+
+        def report(fraction: float) -> None:
+            for listener in listening:
+                listener(fraction)
+
         sources = Sources.in_time(file.cut(first, options.frames, options.keep, options.keep_seed, report))
     scan = Scan(file, sources, options)
     if listening:

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
-from petgan.core.dead_bins import fill, fill_gaps, reciprocal  # noqa: F401
-from petgan.core.sinogram import QUANTITATIVE, Correction, Data, missing, noted  # noqa: F401
+from petgan.core.isotopes import decay_factor
+from petgan.core.sinogram import QUANTITATIVE, Correction, Data, noted
 
 _NOT_CALIBRATED = "The calibration is not applied: Bq/mL also needs"
-
-
-def decay_factor(start_s: float, duration_s: float, half_life_s: float) -> float:
-    """Refers the mean activity of a frame to the time `start_s` before it began."""
-    rate = math.log(2) / half_life_s
-    return math.exp(rate * start_s) * rate * duration_s / -math.expm1(-rate * duration_s)
 
 
 def _corrected(data: Data, factor: float, kind: Correction, **facts: Any) -> Data:

@@ -1,1 +1,0 @@
-from petgan.io.scans.registry import describe_file  # noqa: F401

@@ -1,1 +1,0 @@
-from petgan.io.scans.registry import describe  # noqa: F401
