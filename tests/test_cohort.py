@@ -176,6 +176,14 @@ def test_a_rival_that_finishes_first_keeps_its_result(scans, tmp_path, monkeypat
     assert json.loads((tmp_path / "out/image.json").read_text())["Subject"] == "s2"
 
 
+@pytest.mark.parametrize("change", [lambda text: text.replace("\n", ",age\n"), lambda _: "subject,age\ns1,70\n"])
+def test_a_record_with_the_users_own_columns_is_not_replaced(scans, tmp_path, change):
+    record, command = tmp_path / "out/cohort.csv", ("reconstruct", *scans[:2], "-o", tmp_path / "out", *QUICK)
+    petgan(*command)
+    record.write_text(text := change(record.read_text()))
+    assert (petgan(*command, "--overwrite").exit_code, record.read_text()) == (1, text)
+
+
 def test_runs_side_by_side_lose_no_row(tmp_path):
     def add(n):
         update_record(tmp_path, [Outcome(Path(), f"s{n}", "gan", tmp_path / f"s{n}", Status.FAILED)])

@@ -32,5 +32,5 @@ def demo(
     for score in scores:
         console.print(f"{score.method:<10}{score.error:>7.1%}{score.misfit:>8.2f}  {score.settings}")
     console.print("The error is relative RMS against the truth, which also chose the other methods' settings.")
-    console.print("The brain is a warped copy of the atlas that the weights were trained on: a show, not a test.")
+    console.print("The weights were trained on the atlas behind this brain, so these figures are no validation.")
     console.print(f"Look at {out / 'comparison.png'}. Then try: petgan reconstruct {out / 'scan.hs'} -o my-result")

@@ -17,6 +17,7 @@ from petgan.io.tables import read_cells, write_csv
 VERSION = 1
 SIDECAR, IMAGE = "image.json", "image.nii.gz"
 _COLUMNS = ("subject", "method", "status", "misfit", "folder", "source", "message", "record_version")
+_HEADINGS = {name: name.replace("_", "") for name in _COLUMNS}
 _OWN = ("psf_fwhm_mm", "device")  # the settings of version 0.1 that vary from scan to scan
 _WAIT_S = 60  # for other runs that add to the same cohort
 
@@ -85,7 +86,7 @@ def read_record(out: Path) -> list[Outcome]:
         return []
     found = {}
     try:
-        for row in read_cells(out / RECORD, {name: name.replace("_", "") for name in _COLUMNS}).rows.values():
+        for row in read_cells(out / RECORD, _HEADINGS).rows.values():
             folder, source, status = out / row["folder"], Path(row["source"]), Status(row["status"])
             if ".." in Path(row["folder"]).parts or Path(row["folder"]).anchor:
                 raise ValueError(folder)
@@ -106,6 +107,8 @@ def read_record(out: Path) -> list[Outcome]:
 def update_record(out: Path, outcomes: Iterable[Outcome]) -> None:
     """Replace the rows of these outcomes, and keep other runs' rows."""
     with output_file(out / RECORD, overwrite=True, wait_s=_WAIT_S) as path:
+        if (out / RECORD).is_file() and tuple(read_cells(out / RECORD, _HEADINGS).header) != _COLUMNS:
+            raise PetganError(f"{out / RECORD}: its columns were changed. Keep your own in a copy, and restore these.")
         rows = {}
         for o in (*read_record(out), *outcomes):
             misfit = None if o.status in (Status.FAILED, Status.PENDING) else (o.summary or {}).get("DataMisfit")
