@@ -103,7 +103,7 @@ def _emission(lines: Array, angles_rad: Coordinates) -> _Emission:
     size, lag = lines.shape[2], np.abs(np.arange(lines.shape[2]) - np.arange(lines.shape[2])[:, None])
     ramp = np.where(lag % 2, -1 / (np.pi * np.maximum(lag, 1)) ** 2, (lag == 0) / 4).astype(np.float32)
     back, filtered = _back_projector(angles_rad, size), lines @ ramp
-    signs = np.resize(np.float32([1, -1]), (len(angles_rad), 1))
+    signs = (1 - np.arange(len(angles_rad), dtype=np.float32) % 2 * 2)[:, None]
     sharp = [(back @ part.reshape(len(lines), -1).T).T.reshape(-1, size, size) for part in (filtered, filtered * signs)]
     for blur_mm in _SMOOTHING_MM:
         image, ripple = (ndimage.gaussian_filter(part, blur_mm / _CELL_MM, truncate=3) for part in sharp)
@@ -151,7 +151,7 @@ class _WholeBody:
         cells = np.abs(axes.T @ image.affine_lps[:3, :3]) @ extent / _CELL_MM
         shape = tuple(np.clip(cells[::-1], 1, _MOST_CELLS).astype(int))
         affine = scanner_affine(shape, _CELL_MM, _CELL_MM, replace(info, centre_lps_mm=tuple(centre)))
-        mask, to_lps = _body(resample(image, shape, affine).values / 10), axes[:, ::-1] * _CELL_MM
+        mask, to_lps = _body(resample(image, shape, affine).values / np.float32(10)), axes[:, ::-1] * _CELL_MM
         return cls(mask, np.linalg.solve(to_lps, centre - info.centre_lps_mm), to_lps)
 
 

@@ -57,8 +57,8 @@ class Scan:
         self.reference = int(np.argsort(durations, kind="stable")[len(durations) // 2])
         self._sources, self._options, self._named = sources, options, terms.named_terms(sources[0][0], options)
         # Each of these remembers its last result, which is large, and which the next frame may use again.
-        self._read, self._factors, self._efficiency = (lru_cache(1)(f) for f in (_read, _factors, rebinning.Efficiency))
-        self._place = lru_cache(1)(mu_map.place)
+        self._read, self._factors = lru_cache(1)(_read), lru_cache(1)(_factors)
+        self._place, self._efficiency = lru_cache(1)(mu_map.place), lru_cache(1)(rebinning.Efficiency)
         self._last: dict[int, tuple[Sinogram, ...]] = {}
         source, files, counts = self._open(self.reference, 0)
         self._survey = survey(source, counts, options, "norm" in files)

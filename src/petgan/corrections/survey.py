@@ -111,6 +111,11 @@ def _choose_fore(source: Source, direct: Array, count_size: float | None, way: R
 
 def survey(source: Source, counts: Counts, options: LoadOptions, has_norm: bool) -> Survey:
     """Headers often list no corrections where there are some, so data with many negative bins are no counts either."""
+    if source.listmode and options.rebinning == Rebinning.SSRB:  # it is then never histogrammed by segment
+        summed = direct_sum(counts.layout, counts.prompts)
+        counts = replace(counts, layout=counts.layout.direct, prompts=lambda segment: summed)
+    elif source.listmode:  # and otherwise only so
+        counts.prompts(counts.layout.segments[0])
     scanner, layout, direct = source.scanner, source.layout, direct_sum(counts.layout, counts.prompts)
     positive = source.listmode or direct.min() >= 0 or _strays_only(direct < 0, direct)
     raw = Statistics.POISSON if positive and source.info.corrections <= _SCALES else Statistics.PRECORRECTED
