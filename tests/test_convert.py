@@ -203,3 +203,5 @@ def test_every_file_that_is_read_is_listed(raw, tmp_path):
     (tmp_path / "ct/1.dcm").touch()
     found = input_files(raw, LoadOptions(norm=norm, mu_map=tmp_path / "ct"))
     assert found == (raw, raw.with_suffix(""), norm, tmp_path / "n.a", tmp_path / "ct/1.dcm")
+    (tmp_path / "acf_00.a").touch()
+    assert input_files(raw, LoadOptions(e7_folder=tmp_path))[2:] == (tmp_path / "acf_00.a",)

@@ -24,6 +24,7 @@ from petgan.io.scans.registry import identify
 from petgan.io.scans.siemens import COMPRESSED, debug_counts
 
 _SCATTER = "scatter_estim2d_"
+_DEBUG_NAMES = ("emis_", "norm3d_", "acf_", "smoothed_rand_", _SCATTER)
 
 
 @dataclass(frozen=True)
@@ -130,5 +131,10 @@ def _files_of(path: Path) -> list[Path]:
 
 def input_files(path: str | Path, options: LoadOptions) -> tuple[Path, ...]:
     """Every file that loading the scan may read, the scan's own first. Only headers are opened."""
-    given = (value for value in options.given().values() if isinstance(value, Path))
-    return tuple(dict.fromkeys([*identify(path).files, *(file for named in given for file in _files_of(named))]))
+    files = list(identify(path).files)
+    for name, given in options.given().items():
+        if name == "e7_folder":  # results may lie in it too
+            files += sorted(file for file in given.glob("*") if file.name.lower().startswith(_DEBUG_NAMES))
+        elif isinstance(given, Path):
+            files += _files_of(given)
+    return tuple(dict.fromkeys(files))
