@@ -14,11 +14,10 @@ import numpy as np
 import torch
 
 from petgan.networks.weights import load_weights, save_weights
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Settings
+from petgan.recon.methods import Gan
+from petgan.recon.run import reconstruct
 from petgan.training.loop import Trainer
-from petgan.training.recipe import LOSSES, LossWeights, Stage
-from petgan.training.recipes import open_data, read_recipe
+from petgan.training.recipes import LOSSES, LossWeights, Stage, open_data, read_recipe
 
 FULL = LossWeights(pixel=1, adversarial=0.002, feature=0.1, style=0.3, content=0.01, ssim=0.3)
 LEARNING_RATE = (3e-4, 0)
@@ -55,11 +54,11 @@ def main():
     arguments.add_argument("--work", type=Path, help="keep the examples and the weights here")
     options = arguments.parse_args()
     torch.set_num_threads(1)
-    start, settings = load_weights(options.weights), Settings(psf_fwhm_mm=harness.PSF_FWHM_MM)
-    cases = [held_out.case(*scan, n, settings.psf_fwhm_mm, attenuated=True) for n, scan in enumerate(SCANS)]
+    start, gan = load_weights(options.weights), Gan(psf_fwhm_mm=harness.PSF_FWHM_MM)
+    cases = [held_out.case(*scan, n, gan.psf_fwhm_mm, attenuated=True) for n, scan in enumerate(SCANS)]
 
     def report(name, model, **changes):
-        images = (reconstruct(c.sinogram, held_out.GRID, replace(settings, **changes), model).values for c in cases)
+        images = (reconstruct(c.sinogram, held_out.GRID, replace(gan, network=model, **changes)).values for c in cases)
         scores = np.mean([held_out.score(image, case.truth) for image, case in zip(images, cases, strict=True)], 0)
         harness.row(name, *(f"{value:.4f}" for value in scores))
 

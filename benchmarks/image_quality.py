@@ -3,7 +3,7 @@
     python benchmarks/image_quality.py dose --brainweb LABELS.nii.gz...
     python benchmarks/image_quality.py paper --brainweb LABELS.nii.gz...
     python benchmarks/image_quality.py unseen --images IMAGE...
-    python benchmarks/image_quality.py ringing
+    python benchmarks/image_quality.py ringing lesions
 
 The error is the RMS difference from the truth over the truth's RMS. The GAN gets only the corrected sinogram.
 Tuned rivals get the raw counts with their exact corrections, and their best iteration count and Gaussian filter.
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import heading, row
+from scipy.ndimage import maximum_filter
 
 from petgan.core.geometry import Grid, SinogramGeometry, centres_mm
 from petgan.core.image import Image
@@ -22,8 +23,8 @@ from petgan.io.images.registry import read_image
 from petgan.networks.weights import load_weights
 from petgan.operators.blur import blur
 from petgan.operators.resampling import resample
-from petgan.recon.methods import reconstruct
-from petgan.recon.settings import Method, Settings
+from petgan.recon.methods import Gan, Method, OsemPsf
+from petgan.recon.run import reconstruct
 from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.simulation.subjects import water_map
@@ -63,19 +64,21 @@ class Bench:
         grid = np.ix_(*map(centres_mm, self.fine_shape, self.fine_mm))
         return np.broadcast_to(np.sqrt(sum((grid[a] - centre_mm[a]) ** 2 for a in axes)), self.fine_shape)
 
-    def scan(self, activity, trues_per_plane):
+    def scan(self, activity, trues_per_plane, seed=0):
         """The acquisition and the truth."""
         trues = trues_per_plane and trues_per_plane * self.geometry.planes
         protocol = Protocol(self.geometry, self.psf_fwhm_mm, trues, 0.4 * self.attenuated)
         mu = water_map(Image(activity, np.diag([*self.fine_mm[::-1], 1]))).values if self.attenuated else None
         truth = activity.reshape(self.geometry.planes, 2, self.grid.matrix, 2, self.grid.matrix, 2).mean((1, 3, 5))
-        return acquire(activity, self.fine_mm[2], protocol, np.random.default_rng(0), mu), truth
+        return acquire(activity, self.fine_mm[2], protocol, np.random.default_rng(seed), mu), truth
 
     def image(self, scan, method, model=None, misstated_mm=0.0):
-        return reconstruct(scan.corrected, self.grid, Settings(method, self.psf_fwhm_mm + misstated_mm), model).values
+        chosen = Gan(network=model) if method == Method.GAN else OsemPsf()
+        chosen = replace(chosen, psf_fwhm_mm=self.psf_fwhm_mm + misstated_mm)
+        return reconstruct(scan.corrected, self.grid, chosen).values
 
     def tuned_error(self, scan, truth):
-        return error(tune(scan.sinogram, self.grid, Settings(Method.OSEM_PSF, self.psf_fwhm_mm), truth)[1], truth)
+        return error(tune(scan.sinogram, self.grid, OsemPsf(psf_fwhm_mm=self.psf_fwhm_mm), truth)[1], truth)
 
 
 CLINICAL = Bench(SinogramGeometry(24, 168, 200, 2.03, 2.0), Grid(176, 2.0), 4.4, True)
@@ -134,6 +137,38 @@ def unseen(options, model):
         row(name, *cells)
 
 
+def lesions(_, model):
+    """Faint 8 mm spheres in a body: the share that outshines all but two false spots a scan, and the contrast kept.
+
+    OSEM-PSF gets the raw counts. For detection it gets its best iteration count, and each method its best smoothing.
+    """
+    bench, repeats = CLINICAL, 6
+    voxel_mm, body = 2 * bench.fine_mm, np.float32(bench.distance_mm((0, 0, 0), (1, 2)) < 135)
+    rings = [(r, a) for r, n in ((35, 5), (70, 10), (103, 14)) for a in np.arange(n) * 2 * np.pi / n]
+    centres = [(9.0 * (-1) ** n, r * np.sin(a), r * np.cos(a)) for n, (r, a) in enumerate(rings)]
+    nearest_mm = np.min([bench.distance_mm(centre) for centre in centres], 0)
+    axes = np.ix_(*map(centres_mm, np.array(bench.fine_shape) // 2, voxel_mm))
+    distances_mm = [np.sqrt(sum((a - c) ** 2 for a, c in zip(axes, centre, strict=True))) for centre in centres]
+    cores = [distance_mm <= 4 for distance_mm in distances_mm]
+    empty = (np.min(distances_mm, 0) > 12) & (np.hypot(*axes[1:]) < 120) & (np.abs(axes[0]) < 18)
+
+    def found(images, fwhm_mm):
+        smoothed = [blur(image, fwhm_mm, voxel_mm) for image in images]
+        false = np.concatenate([image[empty & (image == maximum_filter(image, 5))] for image in smoothed])
+        return np.mean([image[core].max() for image in smoothed for core in cores] > np.sort(false)[-2 * repeats - 1])
+
+    heading("Trues a plane", "Ratio", "Found: GAN", "OSEM-PSF", "Contrast: GAN", "OSEM-PSF, 4 mm filter", "Unfiltered")
+    for counts, ratio in ((1.5e5, 4), (6e5, 2.5)):
+        scans = [bench.scan(body + np.float32(ratio - 1) * (nearest_mm < 4), counts, n)[0] for n in range(repeats)]
+        ours = [bench.image(scan, Method.GAN, model) for scan in scans]
+        methods = (OsemPsf(psf_fwhm_mm=bench.psf_fwhm_mm, iterations=n) for n in (1, 2, 4))
+        rivals = [[reconstruct(scan.sinogram, bench.grid, method).values for scan in scans] for method in methods]
+        shares = [max(found(i, mm) for i in runs for mm in (0, 4, 6, 8)) for runs in ([ours], rivals)]
+        shown = (ours, [blur(image, 4, voxel_mm) for image in rivals[-1]], rivals[-1])
+        kept = [np.median([image[core].mean() - 1 for image in i for core in cores]) / (ratio - 1) for i in shown]
+        row(f"{counts:,.0f}", ratio, *(f"{100 * share:.0f} %" for share in shares), *(f"{k:.2f}" for k in kept))
+
+
 def ringing(_, model):
     """The highest voxel in a cylinder and in its 4:1 spheres, over the true value, with the resolution misstated."""
     radius_mm, diameters_mm = CLINICAL.distance_mm((0, 3, -5), (1, 2)), (13, 17, 22, 28, 37)
@@ -153,7 +188,7 @@ def ringing(_, model):
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (dose, paper, unseen, ringing)}
+    tables = {table.__name__: table for table in (dose, paper, unseen, ringing, lesions)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--brainweb", nargs="+", type=Path, default=[], help="label maps")

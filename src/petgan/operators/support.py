@@ -25,6 +25,8 @@ _NORMALS = np.stack([np.cos(DIRECTIONS_RAD), np.sin(DIRECTIONS_RAD)], 1)
 _SIGNIFICANT = 5.0  # standard deviations
 _SLAB_PLANES = 8
 _MERGED_BINS = 4
+_TRUNCATED = 0.1  # of the peak: more in the outermost bins is no halo of scatter
+_EXTENDED_FIELD = 1.25
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Support:
     """A convex polygon, given by how far the activity reaches in each of `SIDES` directions from +x toward +y."""
 
     reach_mm: tuple[float, ...]
+    truncated: bool = False  # the activity goes on past the edge of the field
 
     @property
     def half_width_mm(self) -> float:
@@ -50,11 +53,15 @@ class Lattice:
     @cached_property
     def _reach_mm(self) -> Coordinates:
         margin_mm = max(MARGIN_BINS * self.geometry.bin_mm, 1.5 * self.grid.pixel_mm)
-        return np.minimum(np.array(self.support.reach_mm) + margin_mm, self._radius_mm)
+        reach_mm = np.array(self.support.reach_mm)
+        cut = self.support.truncated & (reach_mm + margin_mm >= self.geometry.field_radius_mm)
+        return np.where(cut, self._radius_mm, np.minimum(reach_mm + margin_mm, self._radius_mm))
 
     @property
     def _radius_mm(self) -> float:
-        return max(self.geometry.field_radius_mm, self.grid.pixel_mm)
+        """Truncated activity gets pixels outside the field, or it would pile up at the rim."""
+        extension = _EXTENDED_FIELD if self.support.truncated else 1
+        return max(extension * self.geometry.field_radius_mm, self.grid.pixel_mm)
 
     @cached_property
     def box(self) -> tuple[range, range]:
@@ -90,6 +97,11 @@ class Lattice:
     def xy_mm(self) -> Coordinates:
         y, x = self._box_mm
         return np.stack([x[self.mask], y[self.mask]], 1)
+
+    @property
+    def in_field(self) -> NDArray[np.bool_]:
+        """Which pixels of the box all views see."""
+        return np.hypot(*self._box_mm) <= max(self.geometry.field_radius_mm, self.grid.pixel_mm)
 
     def on_grid(self, boxed: Array) -> Array:
         """Move a (planes, rows, columns) array from the box to the grid."""
@@ -134,7 +146,8 @@ def find_support(sinogram: Sinogram) -> Support | None:
     if not np.isfinite(reach_mm).all():
         return None
     step_mm = 2 * geometry.bin_mm  # coarse steps let similar scans share a projector
-    return Support(tuple(np.minimum(np.ceil(reach_mm / step_mm) * step_mm, geometry.field_radius_mm).tolist()))
+    reach_mm = np.minimum(np.ceil(reach_mm / step_mm) * step_mm, geometry.field_radius_mm)
+    return Support(tuple(reach_mm.tolist()), _is_truncated(slabs[-1]))
 
 
 def whole_field(geometry: SinogramGeometry) -> Support:
@@ -163,6 +176,17 @@ def view_ripple(data: Values, axis: int = -2) -> Values:
 def _variance(data: Array) -> Array:
     """The floor keeps rounding errors in noise-free data insignificant."""
     return view_ripple(data) ** 2 + 1e-8
+
+
+def _is_truncated(total: Array) -> bool:
+    """Whether the outermost bins hold much activity in some run of views."""
+    both = np.stack([total, _variance(total)])[..., [0, 1, -2, -1]].reshape(2, -1, 2, 2).sum(-1)
+    for views in np.array_split(both, min(SIDES, len(total)), axis=1):
+        signal, variance = views.sum(1)
+        least = np.maximum(_TRUNCATED * total.mean(0).max() * 2 * views.shape[1], _SIGNIFICANT * np.sqrt(variance))
+        if (signal > least).any():
+            return True
+    return False
 
 
 def _edges_mm(total: Array, geometry: SinogramGeometry) -> Coordinates:

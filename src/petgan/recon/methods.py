@@ -263,22 +263,3 @@ class MethodOptions(_GanOptions, _FbpOptions, _OsemOptions):
 def uses(method: Method, name: str) -> bool:
     """Whether the option of this name can have an effect on the method. Only a method's own options cannot."""
     return name not in MethodOptions.__dataclass_fields__ or name in METHODS[method].__dataclass_fields__
-
-
-# Until their callers have moved.
-def choose_grid(*args: Any) -> Any:
-    from petgan.recon.grid import choose_grid
-
-    return choose_grid(*args)
-
-
-def lattice_for(*args: Any) -> Any:
-    from petgan.recon.grid import lattice_for
-
-    return lattice_for(*args)
-
-
-def reconstruct(sinogram: Any, grid: Any, settings: Any, model: Any = None, progress: Any = None) -> Any:
-    from petgan.recon.run import reconstruct
-
-    return reconstruct(sinogram, grid, settings.reconstructor(model), settings.device, progress)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,7 @@ from petgan.core.progress import Progress, part
 from petgan.core.sinogram import Sinogram
 from petgan.operators.base import AcquisitionModel, boxed
 from petgan.operators.blur import blur
-from petgan.operators.support import Support
+from petgan.operators.support import Lattice, Support
 from petgan.recon.grid import lattice_for
 from petgan.recon.methods import EVIDENCE_SUBSETS, Reconstructor
 from petgan.recon.pieces import overlapping
@@ -22,6 +22,7 @@ from petgan.recon.stack import StackModel
 
 _SLAB_VOXELS = 6_000_000
 _SLAB_PLANES = 192
+_CROPPED = 0.01  # a smaller share of the activity is not worth a note
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +81,29 @@ def _joined(
         notes += solution.notes
         facts.append(solution.facts)
         told(1)
-    image, *maps = (np.concatenate(parts) for parts in zip(*volumes, strict=True))
+    image, *maps = (np.concatenate(parts) * lattice.in_field for parts in zip(*volumes, strict=True))
+    image = blur(image, method.post_filter_mm, lattice.voxel_mm)
     return Estimate(
-        lattice.on_grid(blur(image, method.post_filter_mm, lattice.voxel_mm)),
+        lattice.on_grid(image),
         float(np.sqrt(np.mean(np.square(misfits)))),
         method,
-        tuple(dict.fromkeys(notes)),
+        tuple(dict.fromkeys([*notes, *_losses(image, lattice)])),
         {key: float(np.mean([slab[key] for slab in facts])) for key in facts[0]},
         dict(zip(solution.maps, map(lattice.on_grid, maps), strict=True)),
     )
+
+
+def _losses(image: Array, lattice: Lattice) -> Iterator[str]:
+    """Notes on the activity that the grid cannot show."""
+    summed, grid = image.sum(0, keepdims=True), lattice.grid
+    total, shown = float(summed.sum()), float(lattice.on_grid(summed).sum())
+    if 0 < _CROPPED * total < total - shown:
+        yield (
+            f"The grid, {grid.matrix * grid.pixel_mm:.0f} mm wide, crops {1 - shown / total:.0%} of the activity. "
+            "Give a larger `matrix` or `pixel_mm` to see it all."
+        )
+    if lattice.support.truncated:
+        yield (
+            "The data are truncated: activity lies beyond the edge of the field, or randoms and scatter were not "
+            "subtracted. Values near the edge are unreliable."
+        )

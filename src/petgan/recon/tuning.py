@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from petgan.recon.grid import lattice_for
 from petgan.recon.methods import Fbp, Filter, Iterate, Osem
 from petgan.recon.stack import StackModel
 
+Classical = TypeVar("Classical", bound=Fbp | Osem)
 ITERATIONS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 26, 32, 40, 50, 64, 80)
 FILTERS_MM = (0.0, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0)
 _PATIENCE = 2  # iteration counts with no gain before the search ends
@@ -25,19 +26,17 @@ _GAIN = 0.9995  # an error above this share of the best is no gain
 
 
 @torch.inference_mode()
-def tune(sinogram: Sinogram, grid: Grid, method: Fbp | Osem, truth: Array, device: str = "cpu") -> tuple[Any, Array]:
+def tune(
+    sinogram: Sinogram, grid: Grid, method: Classical, truth: Array, device: str = "cpu"
+) -> tuple[Classical, Array]:
     """The best 3D Gaussian filter with the best of FBP's windows or OSEM's iterations, and the image that they give."""
-    if hasattr(method, "reconstructor"):  # until the callers have moved
-        found, image = tune(sinogram, grid, method.reconstructor(), truth, method.device)
-        names = ("filter" if isinstance(found, Fbp) else "iterations", "post_filter_mm")
-        return replace(method, **{name: getattr(found, name) for name in names}), image
     method, lattice = method.ready(sinogram.info, sinogram.geometry), lattice_for(sinogram, grid)
     model = StackModel(sinogram, lattice, method.subset_count, method.blur_mm, device)
     target, on_grid = lattice.in_box(truth), lattice.in_box(np.ones_like(truth[:1]))
     widths = [mm for mm in FILTERS_MM if not 0 < mm < 0.7 * min(lattice.voxel_mm)]  # a narrower filter does nothing
     lowest, step, misses, best, unfiltered = np.inf, len(widths) // 3, 0, method, target
 
-    def judge(candidate: Fbp | Osem, image: torch.Tensor) -> bool:
+    def judge(candidate: Any, image: torch.Tensor) -> bool:
         """Keep it if it is the best so far, and say whether the search has stalled."""
         nonlocal lowest, step, misses, best, unfiltered
         volume = (boxed(image, lattice) * model.unit).cpu().numpy()
@@ -60,7 +59,7 @@ def tune(sinogram: Sinogram, grid: Grid, method: Fbp | Osem, truth: Array, devic
             judge(candidate, candidate.run(model).image)
     else:
         replace(method, iterations=ITERATIONS[-1]).run(model, on_iterate)
-    return best, lattice.on_grid(blur(unfiltered, best.post_filter_mm, lattice.voxel_mm))
+    return best, lattice.on_grid(blur(unfiltered * lattice.in_field, best.post_filter_mm, lattice.voxel_mm))
 
 
 def _descend(error: Callable[[int], float], step: int, count: int) -> tuple[int, float]:
