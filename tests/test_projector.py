@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from analytic import disc, ellipse_sinogram, stack
+from analytic import assert_adjoint, disc, ellipse_sinogram, stack
 
 from petgan.core.geometry import Grid, Pose, SinogramGeometry
 from petgan.core.sinogram import Sinogram
+from petgan.operators.base import Chain
 from petgan.operators.blur import blur
 from petgan.operators.planar import Resolution, System, project
 from petgan.operators.support import Lattice, find_support, whole_field
@@ -39,12 +40,8 @@ def test_back_projection_is_the_adjoint(seed):
     geometry = random_geometry(rng, planes=5)
     lattice = Lattice(Grid(int(rng.integers(40, 70)), rng.uniform(2, 7)), whole_field(geometry), geometry)
     system = System(lattice, int(rng.integers(1, 9)), (Pose(0.6), Pose(0.4, 0.1, (2, 1))), "cpu")
-    resolution = Resolution(system, 5, rng.uniform(0, 8))
-    image = torch.from_numpy(rng.random((len(lattice.xy_mm), 5), np.float32) ** 8)
-    forward = resolution.forward(system.forward(image))
-    lines = torch.from_numpy(rng.random(forward.shape, np.float32) ** 8)
-    back = system.adjoint(resolution.adjoint(lines))
-    assert float((forward * lines).sum()) == pytest.approx(float((image * back).sum()), rel=1e-4)
+    for operator in (system, Chain(system.subsets[0], Resolution(system, 5, rng.uniform(0, 8)))):
+        assert_adjoint(operator, torch.empty(len(lattice.xy_mm), 5), seed)
 
 
 def test_blur_has_the_stated_width_and_keeps_the_total():
