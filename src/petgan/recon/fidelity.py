@@ -12,6 +12,9 @@ from petgan.operators.blur import smooth
 
 _NOISE_WINDOW = 8  # the gradient's variance is averaged over this many widths
 _DECISIVE = 7.0  # standard deviations
+_COLD_HANDICAP = 0.4  # standard deviations: a small deficit is bounded, so fewer of the marginal ones are real
+_FAINT_GAIN = 0.6  # the share of the gain that spots of low contrast get
+_FAINT = (0.17, 0.4)  # the contrasts between which that share rises to 1
 _TINY = 1e-20
 
 
@@ -25,14 +28,14 @@ class _Scale:
     contrast: float  # changes below this share of the local activity are left to the network
     smoothing_mm: float  # of the change, which keeps EM's noise out
     reach: float  # how generously the change covers the significant voxels
-    # Smoothing flattens a small spot, and the early EM image has not resolved it. This gain makes up for both, so that
-    # a marginal spot gets its true activity. It falls to 1 for a decisive one.
+    # Smoothing flattens a small spot, and the weight trims it. This gain, measured on simulated lesions, gives a
+    # marginal spot about its true activity. It falls to 1 for a decisive one.
     gain: float = 1.0
 
 
 _GROSS = _Scale(6.0, 0.0, (_DECISIVE, 2 * _DECISIVE), 0.12, 0.0, 8.0)
-_REGIONS = _Scale(14.0, 32.0, (2.3, 3.3), 0.04, 10.0, 6.0)
-_SPOTS = _Scale(6.0, 14.0, (1.7, 2.5), 0.103, 6.5, 8.0, gain=3.0)
+_REGIONS = _Scale(14.0, 32.0, (2.3, 3.3), 0.02, 10.0, 6.0)
+_SPOTS = _Scale(6.0, 14.0, (1.7, 2.5), 0.025, 6.5, 8.0, gain=3.3)
 
 
 def defer_to_data(image: Tensor, model: AcquisitionModel, early: Tensor, late: Tensor) -> Tensor:
@@ -74,21 +77,22 @@ def _moved(volume: Tensor, target: Tensor, z: Tensor, scale: _Scale, voxel_mm: t
     width_mm = scale.smoothing_mm or scale.fwhm_mm
     change, level = smooth(target - volume, width_mm, voxel_mm), smooth(volume, width_mm, voxel_mm).add_(_TINY)
     contrast = change / level
-    found = _ramp(z * change.sign(), *scale.significance).mul_(
-        _ramp(contrast.abs(), scale.contrast, 2 * scale.contrast)
-    )
+    support = torch.where(change > 0, z, -z - _COLD_HANDICAP * (scale.gain > 1))
+    found = _ramp(support, *scale.significance).mul_(_ramp(contrast.abs(), scale.contrast, 2 * scale.contrast))
     weight = smooth(found, scale.fwhm_mm, voxel_mm).mul_(scale.reach).clamp_max_(1)
     if not scale.smoothing_mm:
         return volume.lerp(target, weight)
-    gain = _ramp(z, 0, _DECISIVE).mul_(1 - scale.gain).add_(scale.gain)
     # Smoothing must not spill a hot organ's change into its faint surroundings, nor make a voxel negative.
-    gain *= (volume + target).div_(level.add_(change, alpha=0.5)).clamp_max_(1)
-    moved = volume.addcmul(weight, torch.where(change > 0, change * gain, contrast.mul_(volume)))
-    if scale.gain > 1:  # the network had spread that activity around the spot
-        surplus = weight.mul_(change.clamp_min_(0)).mul_(gain.sub_(1).clamp_min_(0))
-        surplus, total = (smooth(part, _NOISE_WINDOW * scale.fwhm_mm, voxel_mm) for part in (surplus, moved))
-        moved *= 1 - surplus.div_(total.add_(_TINY))
-    return moved.clamp_min_(0)
+    share = (volume + target).div_(level.add_(change, alpha=0.5)).clamp_max_(1)
+    step = torch.where(change > 0, share.mul_(change), contrast * volume).mul_(weight)
+    if scale.gain == 1:
+        return (volume + step).clamp_min_(0)
+    strength = _ramp(contrast.abs_(), *_FAINT).mul_(1 - _FAINT_GAIN).add_(_FAINT_GAIN)
+    extra = _ramp(z.abs(), _DECISIVE, 0).mul_(strength).mul_(step).mul_(scale.gain - 1)
+    moved = (volume + step + extra).clamp_min_(0)
+    # The network had spread that activity around the spot, so each region keeps its total.
+    surplus, total = (smooth(part, _NOISE_WINDOW * scale.fwhm_mm, voxel_mm) for part in (moved - volume - step, moved))
+    return moved.mul_(surplus.div_(total.add_(_TINY)).neg_().add_(1).clamp_(0, 2))
 
 
 def _ramp(values: Tensor, low: float, high: float) -> Tensor:
