@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -169,8 +169,8 @@ def view_ripple(data: Values, axis: int = -2) -> Values:
     views = data.swapaxes(0, axis)
     if len(views) < 3:
         return data * 0
-    ripple = (views[:-2] + views[2:] - 2 * views[1:-1]) / math.sqrt(6)
-    return ripple[[0, *range(len(ripple)), -1]].swapaxes(0, axis)
+    ripple: Any = (views[:-2] + views[2:] - 2 * views[1:-1]) / math.sqrt(6)
+    return cast(Values, ripple[[0, *range(len(ripple)), -1]].swapaxes(0, axis))
 
 
 def _variance(data: Array) -> Array:

@@ -51,13 +51,8 @@ def reconstruct(
     voxels_per_plane = lattice.mask.size * max(method.subset_count / EVIDENCE_SUBSETS, 1)
     overlap = math.ceil(2 * method.blur_mm / geometry.plane_mm) + method.context_planes
     slabs = overlapping(geometry.planes, min(int(_SLAB_VOXELS / voxels_per_plane), _SLAB_PLANES), overlap)
-    models = (
-        (
-            StackModel(sinogram.slab(solved.start, solved.stop), lattice, method.subset_count, method.blur_mm, device),
-            kept,
-        )
-        for solved, kept in slabs
-    )
+    stacks = ((sinogram.slab(solved.start, solved.stop), kept) for solved, kept in slabs)
+    models = ((StackModel(s, lattice, method.subset_count, method.blur_mm, device), kept) for s, kept in stacks)
     return _joined(method, models, len(slabs), progress)
 
 
@@ -80,6 +75,7 @@ def _joined(
         misfits.append(model.misfit(solution.image))
         notes += solution.notes
         facts.append(solution.facts)
+        del model  # or two slabs would be in memory at once
         told(1)
     image, *maps = (np.concatenate(parts) * lattice.in_field for parts in zip(*volumes, strict=True))
     image = blur(image, method.post_filter_mm, lattice.voxel_mm)

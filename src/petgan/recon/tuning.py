@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from petgan.recon.grid import lattice_for
 from petgan.recon.methods import Fbp, Filter, Iterate, Osem
 from petgan.recon.stack import StackModel
 
-Classical = TypeVar("Classical", bound=Fbp | Osem)
 ITERATIONS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 26, 32, 40, 50, 64, 80)
 FILTERS_MM = (0.0, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0)
 _PATIENCE = 2  # iteration counts with no gain before the search ends
@@ -27,8 +25,8 @@ _GAIN = 0.9995  # an error above this share of the best is no gain
 
 @torch.inference_mode()
 def tune(
-    sinogram: Sinogram, grid: Grid, method: Classical, truth: Array, device: str = "cpu"
-) -> tuple[Classical, Array]:
+    sinogram: Sinogram, grid: Grid, method: Fbp | Osem, truth: Array, device: str = "cpu"
+) -> tuple[Fbp | Osem, Array]:
     """The best 3D Gaussian filter with the best of FBP's windows or OSEM's iterations, and the image that they give."""
     method, lattice = method.ready(sinogram.info, sinogram.geometry), lattice_for(sinogram, grid)
     model = StackModel(sinogram, lattice, method.subset_count, method.blur_mm, device)
@@ -36,7 +34,7 @@ def tune(
     widths = [mm for mm in FILTERS_MM if not 0 < mm < 0.7 * min(lattice.voxel_mm)]  # a narrower filter does nothing
     lowest, step, misses, best, unfiltered = np.inf, len(widths) // 3, 0, method, target
 
-    def judge(candidate: Any, image: torch.Tensor) -> bool:
+    def judge(candidate: Fbp | Osem, image: torch.Tensor) -> bool:
         """Keep it if it is the best so far, and say whether the search has stalled."""
         nonlocal lowest, step, misses, best, unfiltered
         volume = (boxed(image, lattice) * model.unit).cpu().numpy()
@@ -51,8 +49,8 @@ def tune(
         return misses == _PATIENCE
 
     def on_iterate(iterate: Iterate) -> bool:
-        wanted = iterate.number in ITERATIONS and isinstance(method, Osem)
-        return wanted and judge(replace(method, iterations=iterate.number), model.balanced(iterate.image))
+        number = iterate.number
+        return number in ITERATIONS and judge(method.updated({"iterations": number}), model.balanced(iterate.image))
 
     if isinstance(method, Fbp):
         for candidate in (replace(method, filter=window) for window in Filter):
