@@ -28,16 +28,27 @@ def simulate(
     """Simulate a scan of a brain, the NEMA body phantom or any activity image.
 
     Writes sinogram.hs, which is corrected and reconstructs to truth.nii.gz, with mu_map.nii.gz, preview.png and
-    simulation.json.
+    simulation.json. With --list-mode, scan.l and its norm scan.n take the sinogram's place, and the truth is in Bq/mL.
     """
     check_folder(out, overwrite)
     with progress("Simulating") as advance:
         record = petgan.simulate(source, out, options, overwrite, advance)
     planes, views, bins = record["geometry"].shape
     timed = f" in {len(record['frames'])} frames" if options.frames else ""
-    level = f"{sum(f['expected_trues'] or 0 for f in record['frames']):,} trues" if options.noise else "no noise"
-    _report(f"Simulated {planes} planes x {views} views x {bins} bins{timed}, with {level}.", record["notes"])
-    console.print(f"Next: petgan reconstruct {out / 'sinogram.hs'} -o my-result")
+    trues = sum(frame.get("trues", frame["expected_trues"]) or 0 for frame in record["frames"])
+    level, sampling = (
+        f"{trues:,} trues" if options.noise else "no noise",
+        f"{planes} planes x {views} views x {bins} bins",
+    )
+    inputs = str(out / "sinogram.hs")
+    if options.list_mode:
+        sampling = f"3D list mode of {(planes + 1) // 2} rings and {record['tof_bins']} TOF bins"
+        inputs = (
+            f"{out / 'scan.l'} --norm {out / 'scan.n'}" + f" --mu-map {out / 'mu_map.nii.gz'}" * options.attenuation
+        )
+        inputs += f' --frames "{options.frames}"' if options.frames else ""
+    _report(f"Simulated {sampling}{timed}, with {level}.", record["notes"])
+    console.print(f"Next: petgan reconstruct {inputs} -o my-result")
 
 
 @with_options

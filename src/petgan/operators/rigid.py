@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,11 @@ class Move:
         matrix[:3, :3] = Rotation.from_euler("xyz", self.degrees, degrees=True).as_matrix()
         matrix[:3, 3] = self.shift_mm
         return matrix
+
+    @classmethod
+    def of(cls, numbers: Sequence[float]) -> Move:
+        rx, ry, rz, x, y, z = numbers
+        return cls((rx, ry, rz), (x, y, z))
 
     @classmethod
     def from_scanner(cls, matrix: Coordinates, patient_position: str) -> Move:

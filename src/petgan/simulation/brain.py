@@ -62,10 +62,24 @@ class Brain:
     shape: tuple[int, ...]  # of the fine grid
     pixel_mm: float
 
+    @property
+    def _table(self) -> dict[int, tuple[float, kinetics.Rates]]:
+        white, lesion = (1 / self.settings.grey_white, kinetics.WHITE), (self.settings.lesion_ratio, kinetics.LESION)
+        return {**_UPTAKE, Tissue.WHITE: white, _LESION: lesion}
+
+    def models(self) -> dict[str, dict[str, float]]:
+        """A tissue's curve is `scale` times what its rates make of `kinetics.input_function`."""
+        found = {}
+        for name, label in (("grey", Tissue.GREY), ("white", Tissue.WHITE), ("lesion", _LESION)):
+            level, rates = self._table[label]
+            found[name] = vars(rates) | {
+                "scale": round(level * kinetics.static(kinetics.GREY) / kinetics.static(rates), 6)
+            }
+        return found
+
     def uptake(self, frame_min: tuple[float, float] = kinetics.STATIC_FRAME_MIN) -> Array:
         """The activity of each label in a frame."""
-        table = {**_UPTAKE, _LESION: (self.settings.lesion_ratio, kinetics.LESION)}
-        table[Tissue.WHITE] = (1 / self.settings.grey_white, kinetics.WHITE)
+        table = self._table
         curves = {rates: kinetics.relative_uptake(rates, frame_min) for rates in {r for _, r in table.values()}}
         return np.array([level * curves[rates] for level, rates in table.values()], np.float32)
 

@@ -52,7 +52,7 @@ def sweep(options: ArtefactOptions) -> Iterator[Case]:
     for values in itertools.product(*(list(listed) or [None] for listed in lists.values())):
         counts, rotations, cavities, wedge = values
         moves = [Move((0.0, 0.0, degrees)) for degrees in rotations or () if degrees]
-        moves += [Move((a, b, c), (x, y, z)) for a, b, c, x, y, z in options.rigid]
+        moves += map(Move.of, options.rigid)
         away = options.motion_share or (len(moves) / (len(moves) + 1) if options.as_frames else USUAL_MOTION_SHARE)
         shares = (1 - away, *[away / len(moves)] * len(moves)) if moves else (1.0,)
         varied = [(name, np.ravel(value)) for name, value in zip(lists, values, strict=True) if len(lists[name]) > 1]

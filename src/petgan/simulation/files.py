@@ -15,9 +15,11 @@ from petgan.core.geometry import Array
 from petgan.core.options import spelled
 from petgan.core.sinogram import Sinogram
 from petgan.io.scans.stir import write_stir
+from petgan.simulation.kinetics import input_function
 
 RECORD_VERSION = 1
 SINOGRAM, TRUTH, PREVIEW = "sinogram.hs", "truth.nii.gz", "preview.png"
+_BOLUS_S = 180  # blood is sampled each second for so long
 
 
 def write_raw(folder: Path, prompts: Sinogram, **terms: Array | None) -> None:
@@ -29,6 +31,17 @@ def write_raw(folder: Path, prompts: Sinogram, **terms: Array | None) -> None:
             write_stir(
                 folder / f"{name}.hs", Sinogram(np.broadcast_to(term, bare.values.shape), bare.geometry, bare.info)
             )
+
+
+def write_blood(folder: Path, end_s: float, scale: float, units: str) -> None:
+    """The input function in the truth's units, as a BIDS blood recording."""
+    times_s = np.unique(np.concatenate([np.arange(min(_BOLUS_S, end_s)), np.arange(0, end_s, 10), [end_s]]))
+    names = ("time", "plasma_radioactivity", "whole_blood_radioactivity")
+    rows = np.column_stack([times_s, *[scale * input_function(times_s / 60)] * 2])
+    np.savetxt(folder / "blood.tsv", rows, "%.7g", "\t", header="\t".join(names), comments="")
+    sidecar = {"PlasmaAvail": True, "WholeBloodAvail": True, "MetaboliteAvail": False, "DispersionCorrected": True}
+    columns = {name: {"Units": units if name != "time" else "s"} for name in names}
+    (folder / "blood.json").write_text(json.dumps(sidecar | columns, indent=2) + "\n", encoding="utf-8")
 
 
 def write_record(path: Path, source: Path, subject: str | None, notes: Iterable[str], **facts: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -47,6 +48,16 @@ def frame_mean(rates: Rates, start_min: float, end_min: float) -> float:
     return max(0.0, float(np.interp(np.linspace(start_min, end_min, 512), t, curve).mean()))
 
 
+@cache
+def static(rates: Rates) -> float:
+    return frame_mean(rates, *STATIC_FRAME_MIN)
+
+
 def relative_uptake(rates: Rates, frame_min: tuple[float, float]) -> float:
     """Uptake in a frame over uptake in the static frame."""
-    return frame_mean(rates, *frame_min) / frame_mean(rates, *STATIC_FRAME_MIN)
+    return frame_mean(rates, *frame_min) / static(rates)
+
+
+def input_function(t_min: Coordinates) -> Coordinates:
+    """The plasma's activity where grey matter has 1 in the static frame. Whole blood has the same."""
+    return np.maximum(plasma(t_min), 0) / static(GREY)

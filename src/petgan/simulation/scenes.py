@@ -76,7 +76,7 @@ def open_scene(source: str | Path, options: SimulateOptions, roomy: bool = False
     def total(window: Window) -> float:
         return float(model.uptake(_minutes(window))[model.labels[::3, ::3, ::3]].sum())
 
-    files, facts = tuple(labelled.files) if labelled else (), {"lesions": model.lesions}
+    files, facts = tuple(labelled.files) if labelled else (), {"lesions": model.lesions, "kinetics": model.models()}
     return Scene(geometry, psf_mm, info, lambda w: model.subject(_minutes(w)), total, facts=facts, files=files)
 
 
@@ -120,7 +120,7 @@ def _image_scene(path: Path, options: SimulateOptions, roomy: bool) -> Scene:
         notes.append("Negative values were set to 0.")
     centre = image.affine_lps[:3] @ (*(np.array(image.values.shape[::-1]) - 1) / 2, 1)
     length_mm = len(image.values) * image.voxel_mm[0]
-    geometry, filled, psf_mm, info = _set_up(options.scanner, roomy, length_mm)
+    geometry, filled, psf_mm, info = _set_up(options.scanner, roomy, math.inf if options.list_mode else length_mm)
     if length_mm > (geometry.planes + 2) * geometry.plane_mm:
         notes.append(f"The middle {geometry.planes * geometry.plane_mm:.0f} of its {length_mm:.0f} mm are scanned.")
     to_scanner = np.diag([1, 1, max(geometry.plane_mm / length_mm, 1), 1])  # a thin slice fills its plane

@@ -13,8 +13,9 @@ from typing import Any
 from petgan.core.errors import PetganError
 from petgan.core.options import Options, option
 
-TRUES_PER_PLANE = 400_000
-MOST_COUNTS = 10**13
+TRUES_PER_PLANE, LIST_MODE_TRUES = 400_000, 5_000_000
+MOST_COUNTS, MOST_EVENTS = 10**13, 10**9
+LIST_MODE_S = 600.0
 MOST_CASES = 200
 _SUFFIXES = {"k": 1e3, "m": 1e6, "g": 1e9}
 
@@ -115,8 +116,16 @@ class SourceOptions(Options):
     scanner: ScannerSettings = ScannerSettings()
     mu_map: Path | None = option(None, "--mu-map", "A map or CT. Default: water inside the outline.", "IMAGE")
     frame: str | None = option(None, "--frame", "Of an image with several: one, from 1, or their mean.", "N|mean")
+    rigid: tuple[tuple[float, ...], ...] = _listed(
+        "rigid", "Add a pose: degrees and mm in LPS. May repeat.", "RX,RY,RZ,X,Y,Z", -180, 180, parse=_parse_move
+    )
     subject: str | None = option(None, "--subject", "Record this name, and no input file's.", "NAME")
     seed: int = option(0, "--seed", "The same seed gives the same bytes.", "N", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(len(move) != 6 for move in self.rigid):
+            raise PetganError("`rigid`: give three rotations in degrees and three shifts in mm, as in 5,0,3,2,0,-4.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,22 +135,43 @@ class SimulateOptions(SourceOptions):
     labels: Path | None = _brain(None, "--labels", "A label map numbered as BrainWeb's.", "IMAGE")
     frames: str | None = _brain(None, "--frames", "A dynamic scan, such as 6x10s,4x1min,11x5min.", "SPEC")
     counts: float | None = option(
-        None, "--counts", "All trues, as 20M. Default: 400k a plane.", "N", low=1, high=MOST_COUNTS, parse=_parse_total
+        None,
+        "--counts",
+        "All trues, as 20M. Default: 400k a plane, or 5M in list mode.",
+        "N",
+        low=1,
+        high=MOST_COUNTS,
+        parse=_parse_total,
     )
     noise: bool = option(True, "--noise/--no-noise", "Poisson noise.")
     attenuation: bool = option(True, "--attenuation/--no-attenuation", "Attenuate, and then correct.")
     randoms: float = option(0.3, "--randoms", "Randoms over trues.", "RATIO", low=0, high=100)
     scatter: float = option(0.25, "--scatter", "Scatter over trues plus scatter.", "FRACTION", low=0, high=0.9)
     raw: bool = option(False, "--raw", "Also write the prompts and their corrections.")
+    list_mode: bool = option(False, "--list-mode", "Follow photons, and write a scanner's 3D list mode and norm.")
+    duration_s: float | None = option(None, "--duration", "Of static list mode. Default: 600.", "S", low=1, high=21600)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.list_mode:
+            self._check_list_mode()
+        elif self.rigid or self.duration_s:
+            raise PetganError("`rigid` and `duration_s` need `list_mode`. To move a sinogram, use simulate-artefacts.")
         if self.counts and not self.noise:
             raise PetganError("`counts` sets the noise, and `noise=False` removes it. Give one of them.")
         if self.raw and self.frames:
             raise PetganError("`raw` writes one frame. Leave out `frames`, or `raw`.")
         if self.mu_map and not self.attenuation:
             raise PetganError("`mu_map` has no use with `attenuation=False`. Give one of them.")
+
+    def _check_list_mode(self) -> None:
+        fixed = {"noise", "raw", "bin_mm", "plane_mm", *["scatter"] * bool(self.scatter)}
+        if stray := sorted(fixed & self.given().keys()):
+            raise PetganError(f"In `list_mode`, the physics and the crystals decide `{stray[0]}`. Leave it out.")
+        if self.frames and self.duration_s:
+            raise PetganError("`frames` set the length of the scan. Leave out `duration_s`.")
+        if (self.counts or LIST_MODE_TRUES) * (1 + 2 * self.randoms) > MOST_EVENTS:
+            raise PetganError(f"The list mode would pass the limit of {MOST_EVENTS:,} events. Give fewer `counts`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,9 +181,6 @@ class ArtefactOptions(SourceOptions):
     counts: tuple[float, ...] = _listed("counts", "Poisson noise at this total, or thinning.", "N", 1, MOST_COUNTS)
     motion: tuple[tuple[float, ...], ...] = _listed(
         "motion", "Add a copy rotated about the axis. 2+5+10 adds three.", "DEGREES", -180, 180, parse=_parse_motion
-    )
-    rigid: tuple[tuple[float, ...], ...] = _listed(
-        "rigid", "Add a moved copy: degrees and mm in LPS. May repeat.", "RX,RY,RZ,X,Y,Z", -180, 180, parse=_parse_move
     )
     motion_share: float | None = option(
         None, "--motion-share", "Of the scan, spent moved. Default: 0.3, or equal frames.", "SHARE", low=0.01, high=0.99
@@ -166,8 +193,6 @@ class ArtefactOptions(SourceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if any(len(move) != 6 for move in self.rigid):
-            raise PetganError("`rigid`: give three rotations in degrees and three shifts in mm, as in 5,0,3,2,0,-4.")
         if (self.as_frames or self.motion_share) and not (self.motion or self.rigid):
             raise PetganError("`as_frames` and `motion_share` need a move. Add `motion` or `rigid`.")
         if self.mu_map and not self.attenuate:
