@@ -67,7 +67,7 @@ class Body:
     def emit(self, count: int, rng: np.random.Generator) -> Pairs:
         """The recorded pairs among `count` that leave within `band`, which is the share of all directions that is.
 
-        A pair is followed only if one of its photons starts toward the detector.
+        A pair is followed only if one of its photons starts toward the detector. The other, more often lost, flies first.
         """
         steps = np.cumsum(rng.standard_exponential(count + 1))  # sorted uniform numbers keep the search in cache
         voxels = self._sums.searchsorted(steps[:-1] * (self._sums[-1] / steps[-1]))
@@ -77,7 +77,7 @@ class Body:
         heading = np.stack([run * np.cos(angle), run * np.sin(angle), rise])
         forward, backward = (self._lands(start[2] + mm * rise) for mm in self._crossings(start, heading))
         aimed = np.flatnonzero(forward | backward)
-        start, heading = start.take(aimed, 1), heading.take(aimed, 1) * np.where(forward[aimed], *np.float32([1, -1]))
+        start, heading = start.take(aimed, 1), heading.take(aimed, 1) * np.where(forward[aimed], *np.float32([-1, 1]))
         arrived, first = self._fly(start, heading, rng)
         arrived, second = self._fly(start.take(arrived, 1), -heading.take(arrived, 1), rng)
         first = first.take(arrived, 1)

@@ -22,14 +22,14 @@ from petgan.io.images.registry import read_labelled
 from petgan.operators.resampling import resample_like
 from petgan.simulation.brain import brain
 from petgan.simulation.kinetics import STATIC_FRAME_MIN
-from petgan.simulation.settings import ScannerSettings, SimulateOptions
+from petgan.simulation.settings import SimulateOptions
 from petgan.simulation.subjects import Subject, from_images, nema, water_map
 
 Window = tuple[float, float]  # seconds after injection
 _RADIUS_MM = {"brain": 105, "nema": 150}
 _MOST_BINS = 150_000_000
 _MOST_BEYOND, _LEAST_IN_MAP = 0.001, 0.5  # of the activity: outside the field, and within the attenuation map
-_ROOM_MM = 40  # of anatomy past each end of the stack, for a move to bring in
+_ROOM_MM, _ROOM_SHARE = 40, 0.25  # of anatomy past each end of the stack; of its length, if that is less and none moves
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ def open_scene(source: str | Path, options: SimulateOptions, roomy: bool = False
             raise PetganError(f"{source}: some options belong to 'simulate {owner}'. Leave out {stray}.")
     if kind == "IMAGE":
         return _image_scene(Path(source), options, roomy)
-    geometry, filled, psf_mm, info = _set_up(options.scanner, roomy)
+    geometry, filled, psf_mm, info = _set_up(options, roomy)
     if geometry.field_radius_mm < _RADIUS_MM[kind]:
         raise _too_wide(kind, geometry)
     if kind == "nema":
@@ -90,10 +90,10 @@ def _too_wide(source: str | Path, geometry: SinogramGeometry) -> PetganError:
 
 
 def _set_up(
-    settings: ScannerSettings, roomy: bool, length_mm: float = math.inf
+    options: SimulateOptions, roomy: bool, length_mm: float = math.inf
 ) -> tuple[SinogramGeometry, SinogramGeometry, float, ScanInfo]:
     """The scanner's stack, by default no longer than `length_mm`; the subject's; the blur; and the scan's facts."""
-    scanner = find_scanner(settings.scanner)
+    settings, scanner = options.scanner, find_scanner(options.scanner.scanner)
     given = {name: value for name in ("views", "bins", "bin_mm", "plane_mm") if (value := getattr(settings, name))}
     # STIR's FBP refuses a first view that is not at 0.
     geometry = replace(scanner.geometry(settings.arc_corrected), first_view_rad=0.0, **given)
@@ -103,7 +103,9 @@ def _set_up(
     geometry = replace(geometry, planes=settings.planes or fitting - 1 + fitting % 2)  # scanners have odd counts
     if math.prod(geometry.shape) > _MOST_BINS:
         raise PetganError(f"The sinogram would pass the limit of {_MOST_BINS:,} bins. Give fewer `planes` or `views`.")
-    filled = replace(geometry, planes=geometry.planes + 2 * roomy * math.ceil(_ROOM_MM / geometry.plane_mm))
+    still = options.list_mode and not options.rigid
+    room = min(_ROOM_MM / geometry.plane_mm, _ROOM_SHARE * geometry.planes if still else math.inf)
+    filled = replace(geometry, planes=geometry.planes + 2 * roomy * math.ceil(room))
     psf_mm = scanner.resolution_fwhm_mm if settings.psf_fwhm_mm is None else settings.psf_fwhm_mm
     return geometry, filled, psf_mm, ScanInfo(None if given else scanner.name, psf_mm, corrections=frozenset(PHYSICAL))
 
@@ -120,7 +122,7 @@ def _image_scene(path: Path, options: SimulateOptions, roomy: bool) -> Scene:
         notes.append("Negative values were set to 0.")
     centre = image.affine_lps[:3] @ (*(np.array(image.values.shape[::-1]) - 1) / 2, 1)
     length_mm = len(image.values) * image.voxel_mm[0]
-    geometry, filled, psf_mm, info = _set_up(options.scanner, roomy, math.inf if options.list_mode else length_mm)
+    geometry, filled, psf_mm, info = _set_up(options, roomy, math.inf if options.list_mode else length_mm)
     if length_mm > (geometry.planes + 2) * geometry.plane_mm:
         notes.append(f"The middle {geometry.planes * geometry.plane_mm:.0f} of its {length_mm:.0f} mm are scanned.")
     to_scanner = np.diag([1, 1, max(geometry.plane_mm / length_mm, 1), 1])  # a thin slice fills its plane
