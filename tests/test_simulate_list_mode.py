@@ -23,11 +23,11 @@ SHAPE = (14, sum(SAMPLING.table), SAMPLING.views, SAMPLING.bins)
 TOF_MM = (np.array([0, 1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6, -6]) + 1 / 8) * 46.84
 
 
-def write_ball(path, centre_lps, radius_mm, half_mm=90):
+def write_ball(path, centre_lps, radius_mm, half_mm=90, value=1.0):
     axis = centres_mm(half_mm, 2.0)
     left, posterior, superior = (a - c for a, c in zip(np.ix_(-axis, -axis, axis), centre_lps, strict=True))
     ball = np.clip((radius_mm - np.sqrt(left**2 + posterior**2 + superior**2)) / 2 + 0.5, 0, 1)
-    nib.save(nib.Nifti1Image(np.float32(ball), nib.affines.from_matvec(2 * np.eye(3), [axis[0]] * 3)), path)
+    nib.save(nib.Nifti1Image(np.float32(value * ball), nib.affines.from_matvec(2 * np.eye(3), [axis[0]] * 3)), path)
     return path
 
 
@@ -69,14 +69,15 @@ def assert_counts(found, mean):
 
 def test_the_norm_and_the_truth_predict_the_trues_and_the_randoms(tmp_path):
     image, out = write_ball(tmp_path / "a.nii", (14, -20, 6), 55), tmp_path / "out"
-    run("simulate", image, "-o", out, *SMALL, "--counts", "200k", "--scatter", 0, "--psf-fwhm", 0, "--randoms", 0.5)
+    water = ("--mu-map", write_ball(tmp_path / "mu.nii", (14, -20, 6), 55, value=0.096), "--scatter", 0)
+    run("simulate", image, "-o", out, *SMALL, *water, "--counts", "200k", "--psf-fwhm", 0, "--randoms", 0.5)
     efficiency, pairs = norm(out)
     chords = SAMPLING.project([((14, -20, -6), 55, 1.0)])
     decayed_s = 6586.2 / np.log(2) * (1 - 0.5 ** (600 / 6586.2))
     trues = efficiency * chords * np.exp(-0.0096 * chords) * in_lps(out / "truth.nii.gz")[0].max() / 2.005
     trues *= decayed_s * 0.9673
     (seconds, (_, *prompts)), (_, (late, *delayeds)) = events(out), events(out, 0)
-    assert trues.sum() == pytest.approx(len(seconds) - len(late), rel=0.025)
+    assert trues.sum() == pytest.approx(len(seconds) - len(late), rel=0.012)
     assert (trues.sum(), len(late)) == pytest.approx((2e5, 1e5), rel=0.04)
     randoms = pairs * len(late) / pairs.sum()
     assert_counts(delayeds, randoms)

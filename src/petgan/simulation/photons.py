@@ -67,7 +67,7 @@ class Body:
     def emit(self, count: int, rng: np.random.Generator) -> Pairs:
         """The recorded pairs among `count` that leave within `band`, which is the share of all directions that is.
 
-        A pair is followed only if one of its photons starts toward the detector. The other, more often lost, flies first.
+        A pair is followed only if one photon starts toward the detector. The other, more often lost, flies first.
         """
         steps = np.cumsum(rng.standard_exponential(count + 1))  # sorted uniform numbers keep the search in cache
         voxels = self._sums.searchsorted(steps[:-1] * (self._sums[-1] / steps[-1]))
