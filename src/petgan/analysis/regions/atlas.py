@@ -13,12 +13,13 @@ from scipy import ndimage
 
 from petgan.analysis.points import index_of, points_of, smooth, voxel_values
 from petgan.analysis.regions.measure import BACKGROUND
-from petgan.analysis.regions.registration import Template
+from petgan.analysis.regions.registration import BRIGHTEST, HEAD_FWHM_MM, Template
+from petgan.core.errors import PetganError
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
 from petgan.io.images.labels import Labels
 from petgan.io.images.registry import read_image
-from petgan.operators.resampling import coarsened
+from petgan.operators.resampling import coarsened, resample
 
 REGIONS = ("caudate", "lentiform", "cerebellum", "parietal", "frontal", "temporal")
 
@@ -31,6 +32,18 @@ _TEMPLATE_MM = 3.0
 _LEFT = 51  # added to a label of the right hemisphere
 # Anterior and posterior cingulate, insula, thalamus, occipital lobe, and the medial temporal lobe with the brainstem.
 _OTHER_GREY = ((8, 30), (33, 47), (23,), (40,), (6, 12, 34, 43), (11, 19, 25, 26, 48))
+_SKULL_MM, _SCALP_MM, _NECK_MM = 9, 18, 30  # how far each reaches from the brain
+_COVERED = 0.9
+_GREY, _STRIATUM, _WHITE, _FLUID, _SKULL, _SCALP = range(6)
+# Rough levels of those tissues, from which a fit starts. The usual one comes first.
+_CONTRASTS = {
+    "grey matter": (1, 1, 0.25, 0, 0.1, 0.1),  # FDG
+    "white matter": (0.5, 0.5, 1, 0, 0.2, 0.35),  # amyloid, negative; T1-weighted MRI
+    "even uptake": (1, 1, 1, 0, 0.2, 0.35),  # amyloid, positive
+    "bright meninges": (0.7, 0.7, 0.7, 0.1, 1, 0.5),  # tau, off target
+    "striatum": (0.8, 4, 0.7, 0, 0.2, 0.3),  # dopamine
+    "bright fluid": (0.5, 0.5, 0.35, 1.3, 0.2, 0.4),  # T2-weighted MRI
+}
 
 
 @cache
@@ -67,7 +80,7 @@ def _callosum() -> Coordinates:
 
 @cache
 def atlas_template() -> Template:
-    """FDG-like uptake, split into the parts whose levels differ between people, diseases and simulations."""
+    """The head in parts whose levels differ between tracers, people and diseases."""
     grey, white = (_coarse(read_image(_FOLDER / f"icbm152_{tissue}.nii.gz")) for tissue in ("grey", "white"))
     points, shape = points_of(grey), grey.values.shape
     lookup = _sided_regions()
@@ -78,9 +91,27 @@ def atlas_template() -> Template:
     brain = ndimage.binary_fill_holes(smooth(replace(grey, values=grey.values + white.values), 10).values > 0.35)
     outside_mm = np.where(brain, np.inf, ndimage.distance_transform_edt(~brain, sampling=_TEMPLATE_MM))
     beneath = np.clip(-(points[2].reshape(shape) + 5) / 25, 0, 1)  # the scalp gives way to the face and neck
-    tissues = [grey.values * (owner == part) for part in range(lookup.max() + 1)]
-    tissues += [0.25 * white.values, 0.1 * (outside_mm < 15) * (1 - beneath), 0.15 * (outside_mm < 30) * beneath]
-    return Template(np.array(tissues, np.float32), brain, grey.affine_lps)
+    parts = [(_STRIATUM if 0 < n <= 4 else _GREY, grey.values * (owner == n)) for n in range(lookup.max() + 1)]
+    parts += [
+        (_WHITE, white.values),
+        (_FLUID, brain * (1 - grey.values - white.values).clip(0)),
+        (_SKULL, (outside_mm < _SKULL_MM) * 1.0),
+        (_SCALP, (outside_mm >= _SKULL_MM) * (outside_mm < _SCALP_MM) * (1 - beneath)),
+        (_SCALP, (outside_mm >= _SKULL_MM) * (outside_mm < _NECK_MM) * beneath),
+    ]
+    kinds, tissues = zip(*parts, strict=True)
+    contrasts = {name: np.take(levels, kinds) for name, levels in _CONTRASTS.items()}
+    return Template(np.array(tissues, np.float32), contrasts, brain, grey.affine_lps)
+
+
+def own_template(image: Image) -> Template:
+    """A user's mean image of a tracer, in MNI space."""
+    atlas = atlas_template()
+    values = resample(image, atlas.brain.shape, atlas.affine_lps, fill=np.nan).values
+    if np.isfinite(values[atlas.brain]).mean() < _COVERED or not np.nanmean(values[atlas.brain]) > 0:
+        raise PetganError("this template does not cover the brain in MNI space. Give one that lies in that space.")
+    values = np.nan_to_num(values / np.nanpercentile(values[atlas.surroundings], 90)).clip(0, BRIGHTEST)
+    return Template(values[None], {"the given template": np.ones(1)}, atlas.brain, atlas.affine_lps, HEAD_FWHM_MM)
 
 
 def _coarse(tissue: Image) -> Image:

@@ -1,13 +1,13 @@
-"""Fit an FDG-like template to a brain PET in any position, with no MRI.
+"""Fit a template to a brain PET of any tracer in any position, directly or through the subject's MRI.
 
 A search over poses starts a similarity, then an affine, then a smooth non-rigid fit. Between the steps the template
-takes on the image's regional uptake, so that a dim lobe does not pull on the anatomy.
+takes on the image's uptake in each tissue and lobe, so that neither the tracer nor a dim lobe pulls on the anatomy.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -23,6 +23,9 @@ from petgan.core.image import Image
 from petgan.operators.resampling import coarsened, cropped
 
 MIN_MATCH = 0.5
+SURE_MATCH = 0.75  # no other contrast need be tried
+HEAD_FWHM_MM = 6.0
+BRIGHTEST = 1.8  # of a head whose brain is near 1, so that no hot spot rules the fit
 MIN_IN_VIEW = 0.25
 SIZE_RANGE = (0.65, 1.25)  # of the brain along any direction, against the template
 SAME_PLACE_MM = 2.5
@@ -31,7 +34,6 @@ MIN_THICKNESS_MM, MAX_VOXEL_MM = 30.0, 20.0
 _HEAD_REACH_MM = 140.0
 _BRIGHT_ML = 700.0  # more than a bladder or a heart holds, less than a brain
 _ADULT_SIZE = 0.92  # the template is larger than most brains
-_TEMPLATE_FWHM_MM = 9.0
 _GAIN_FWHM_MM = 55.0
 _WARP_SIGMA_MM = 6.0
 _WARP_STEPS = 20
@@ -45,21 +47,22 @@ class RegistrationError(PetganError):
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    tissues: Array  # (tissue, z, y, x): usual uptake, in parts whose levels are fitted apart
+    tissues: Array  # (tissue, z, y, x): parts whose levels are fitted apart
+    contrasts: Mapping[str, Coordinates]  # sets of levels from which a fit can start
     brain: Mask
     affine_lps: Coordinates
+    fwhm_mm: float = 9.0  # that makes it as smooth as a `Head`
 
     @cached_property
     def blurred(self) -> Array:
-        return np.array([smooth(self.image(tissue), _TEMPLATE_FWHM_MM).values for tissue in self.tissues])
+        return np.array([smooth(self.image(tissue), self.fwhm_mm).values for tissue in self.tissues])
 
-    @cached_property
-    def uptake(self) -> Image:
-        return self.image(self.blurred.sum(axis=0))
+    def uptake(self, levels: Coordinates) -> Image:
+        return self.image(np.tensordot(levels.astype(np.float32), self.blurred, 1).clip(0, BRIGHTEST))
 
     @cached_property
     def points(self) -> Coordinates:
-        return points_of(self.uptake)
+        return points_of(self.image(self.brain))
 
     @cached_property
     def surroundings(self) -> Mask:
@@ -81,6 +84,7 @@ class Registration:
     affine: Coordinates
     warp_mm: tuple[Image, ...]  # along L, P and S
     match: float  # correlation with the template's inner anatomy, before the warp
+    contrast: str  # the one that fitted
 
     def to_image(self, points: Coordinates) -> Coordinates:
         return transform(self.affine, points + np.stack([interpolate(part, points, 0.0) for part in self.warp_mm]))
@@ -115,8 +119,8 @@ def find_head(image: Image) -> Head:
     values /= 2.0 ** (np.frexp(np.abs(values).max())[1] - 1)  # so that no sum overflows
     small = coarsened(replace(image, values=values), 3.0)
     centre, level = _brightest_organ(smooth(coarsened(small, 8.0), 10.0))
-    head = smooth(cropped(small, centre[None], _HEAD_REACH_MM), 6.0)
-    return Head(replace(head, values=np.minimum(head.values / level, 1.8)), centre)
+    head = smooth(cropped(small, centre[None], _HEAD_REACH_MM), HEAD_FWHM_MM)
+    return Head(replace(head, values=np.minimum(head.values / level, BRIGHTEST)), centre)
 
 
 def _brightest_organ(image: Image) -> tuple[Coordinates, float]:
@@ -155,7 +159,13 @@ def mean_head(heads: Sequence[Head]) -> Head:
 
 def register(head: Head, template: Template) -> Registration:
     """Raises `RegistrationError` unless the result is a brain of human size that matches the template."""
-    affine = _find_pose(head, template)
+    poses = []
+    for name, levels in template.contrasts.items():
+        poses.append((*_find_pose(head, template, template.uptake(levels)), name))
+        if poses[-1][0] >= SURE_MATCH:
+            break
+    _, affine, contrast = max(poses, key=lambda pose: pose[0])
+    levels = template.contrasts[contrast]
     for _ in range(3):
         seen = template.view(head.image, affine)
         in_view = float(np.isfinite(seen[template.brain]).mean())
@@ -163,22 +173,24 @@ def register(head: Head, template: Template) -> Registration:
             raise RegistrationError(f"at the best fit only {in_view:.0%} of the brain is in view")
         # A slab does not show how tall the brain is.
         kind = sitk.AffineTransform(3) if in_view > 0.6 else sitk.Similarity3DTransform()
-        affine = _fit(head.image, _imitate(seen, template), template.surroundings, affine, kind)
+        affine = _fit(head.image, _imitate(seen, template, levels), template.surroundings, affine, kind)
     seen = template.view(head.image, affine)
-    match, sizes = _match(seen, template), np.linalg.svd(affine[:3, :3], compute_uv=False)
+    match, sizes = _match(seen, template.uptake(levels), template), np.linalg.svd(affine[:3, :3], compute_uv=False)
     if not match >= MIN_MATCH:
         raise RegistrationError(f"its correlation with the template's anatomy is {match:.2f}, under {MIN_MATCH}")
     if sizes.min() < SIZE_RANGE[0] or sizes.max() > SIZE_RANGE[1]:
         raise RegistrationError(f"the best fit scales the template by {sizes.min():.2f} to {sizes.max():.2f}")
-    return Registration(affine, _warp(seen, _imitate(seen, template)), match)
+    return Registration(affine, _warp(seen, _imitate(seen, template, levels)), match, contrast)
 
 
-def _find_pose(head: Head, template: Template) -> Coordinates:
-    moving, fixed = smooth(head.image, 10.0), smooth(coarsened(template.uptake, 6.0), 8.0)
+def _find_pose(head: Head, template: Template, uptake: Image) -> tuple[float, Coordinates]:
+    """The best match that a similarity reaches, and that similarity."""
+    moving, fixed = smooth(head.image, 10.0), smooth(coarsened(uptake, 6.0), 8.0)
     mask = coarsened(template.image(template.surroundings), 6.0).values > 0.5
     starts = _search(moving, head.centre_lps_mm, fixed, mask)
     fits = [_fit(moving, fixed, mask, start, sitk.Similarity3DTransform(), quick=True) for start in starts]
-    return max(fits, key=lambda affine: _match(template.view(head.image, affine), template))
+    matches = [_match(template.view(head.image, affine), uptake, template) for affine in fits]
+    return max(matches), fits[int(np.argmax(matches))]
 
 
 def _search(moving: Image, centre: Coordinates, fixed: Image, mask: Mask) -> list[Coordinates]:
@@ -218,7 +230,7 @@ def _gain(seen: Array, expected: Image) -> Array:
     return above / below
 
 
-def _match(seen: Array, template: Template) -> float:
+def _match(seen: Array, expected: Image, template: Template) -> float:
     """Correlation of the detail well inside the brain, where a blob of the right outline has nothing to show."""
     inner = ndimage.binary_erosion(template.brain, iterations=3) & np.isfinite(seen)
 
@@ -229,18 +241,17 @@ def _match(seen: Array, template: Template) -> float:
 
         return mean(8.0) / mean(40.0).clip(1e-3)
 
-    return float(_correlation(detail(seen), detail(template.uptake.values))) if inner.sum() > 1000 else 0.0
+    return float(_correlation(detail(seen), detail(expected.values))) if inner.sum() > 1000 else 0.0
 
 
-def _imitate(seen: Array, template: Template) -> Image:
+def _imitate(seen: Array, template: Template, start: Coordinates) -> Image:
     """The template with the image's level in each tissue, and then any slow trend."""
     used = template.surroundings & np.isfinite(seen)
-    tissues = template.blurred
-    design = tissues[:, used].astype(np.float64)
-    usual = seen[used].sum() / design.sum()
+    design = template.blurred[:, used].astype(np.float64)
+    usual = start * seen[used].sum() / (start @ design).sum()
     # The small ridge holds a tissue that is out of view at its usual level.
     levels = np.linalg.solve(design @ design.T + np.eye(len(design)), design @ seen[used] + usual)
-    expected = template.image(np.tensordot(levels.clip(0).astype(np.float32), tissues, 1))
+    expected = template.uptake(levels.clip(0))
     return template.image(expected.values * _gain(seen, expected))
 
 
