@@ -11,6 +11,7 @@ from typing import Any
 from petgan.core.options import Options, option
 
 SUBJECT_MARK = "{subject}"
+EVERY_FRAME = "all"
 PER_SUBJECT = f"{SUBJECT_MARK} in the path stands for each subject's name."
 
 
@@ -44,7 +45,7 @@ class Reading(Options):
 
     subjects: tuple[str, ...] = option((), "--subject", "Once for all images, or for each. Default: its own.", "NAME")
     methods: tuple[str, ...] = option((), "--method", "Likewise.", "NAME")
-    frame: Any = option(None, "--frame", "Of several frames: one, from 1, or their mean.", "N|mean")
+    frame: Any = option(None, "--frame", "One frame, from 1, or their mean; in stats roi, all.", "N|mean")
     series: str | None = option(None, "--series", "Of several DICOM series: its number or description.", "NAME")
     suv: bool = option(False, "--suv", "Measure body-weight SUV.")
 
@@ -65,6 +66,8 @@ class RegionOptions(Options):
     labels: Path | None = option(None, "--labels", f"Your own regions, as whole numbers. {PER_SUBJECT}", "IMAGE")
     label_names: Path | None = option(None, "--names", "Names for the labels: columns label,name.", "CSV")
     label_space: Space = option(Space.IMAGE, "--label-space", "Labels lie with the images, or in MNI space.")
+    mri: Path | None = option(None, "--mri", f"Register through the subject's MRI. {PER_SUBJECT}", "IMAGE")
+    template: Path | None = option(None, "--template", "Register to this mean image, which is in MNI space.", "IMAGE")
     sides: bool = option(False, "--sides", "Keep the atlas's left and right apart.")
     reference_region: str | None = option(
         None, "--reference-region", "The ratio's denominator. Default with the atlas: cerebellum.", "NAME"
@@ -96,4 +99,7 @@ class CompareOptions(Options):
     )
     metrics: tuple[str, ...] = option((), "--metric", "Test only this metric. Repeatable.", "NAME")
     pair_by: Pairing = option(Pairing.SUBJECT, "--pair-by", "With region, each sphere or slice is a pair in one test.")
+    margin_percent: float | None = option(
+        None, "--margin", "Test equivalence within this share of the reference's mean.", "PERCENT", positive=True
+    )
     decimal: str | None = option(None, "--decimal", "The decimal mark, if the numbers leave it open.", "point|comma")

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special, stats
 
+from petgan.analysis import agreement
 from petgan.analysis.options import Alternative, CompareOptions, Pairing
-from petgan.analysis.plots import MAX_PANELS, plot_metric
+from petgan.analysis.plots import MAX_PANELS, plot_agreement, plot_metric
 from petgan.analysis.study import Paths, blaming, listed
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Coordinates
@@ -48,6 +49,11 @@ class Comparison:
     p_t: float = math.nan
     p_shapiro: float = math.nan
     p_wilcoxon: float = math.nan
+    bias_percent: float = math.nan
+    agreement_low: float = math.nan
+    agreement_high: float = math.nan
+    icc: float = math.nan
+    p_equivalence: float = math.nan
     p_t_holm: float = math.nan
     p_wilcoxon_holm: float = math.nan
     t: float = math.nan
@@ -60,6 +66,7 @@ class Comparison:
     mean_reference: float = math.nan
     reference: str = ""
     alternative: str = Alternative.TWO_SIDED
+    margin_percent: float | None = None
     note: str = ""
 
 
@@ -89,7 +96,12 @@ def pair_by_region(rows: Iterable[Row]) -> list[Row]:
     return [row._replace(subject=f"{row.subject} {row.region}", region=WHOLE) for row in rows]
 
 
-def compare(values: Values, reference: str, alternative: Alternative = Alternative.TWO_SIDED) -> list[Comparison]:
+def compare(
+    values: Values,
+    reference: str,
+    alternative: Alternative = Alternative.TWO_SIDED,
+    margin_percent: float | None = None,
+) -> list[Comparison]:
     """Test every other method against `reference`. Holm's correction spans the tests of one metric."""
     methods = list(dict.fromkeys(method for by_method in values.values() for method in by_method))
     spelt = next((method for method in methods if method.casefold() == reference.strip().casefold()), None)
@@ -98,22 +110,28 @@ def compare(values: Values, reference: str, alternative: Alternative = Alternati
     if len(methods) == 1:
         raise PetganError(f"'{spelt}' is the only method. Add another method's results for the same subjects.")
     families = defaultdict(list)
+    settings: dict[str, Any] = dict(reference=spelt, alternative=alternative, margin_percent=margin_percent)
     for (metric, region), by_method in values.items():
         for method in methods:
             if method != spelt and (method in by_method or spelt in by_method):
-                blank = Comparison(method, region, metric, 0, reference=spelt, alternative=alternative)
+                blank = Comparison(method, region, metric, 0, **settings)
                 families[metric].append(_compare(blank, by_method.get(method, {}), by_method.get(spelt, {})))
     return [comparison for family in families.values() for comparison in _with_holm(family)]
 
 
-def _compare(blank: Comparison, method: dict[str, float], reference: dict[str, float]) -> Comparison:
+def _pairs(method: dict[str, float], reference: dict[str, float]) -> tuple[Coordinates, list[str]]:
+    """The values of the subjects that have both, and the other subjects."""
     subjects = sorted(method.keys() | reference.keys())
     table = np.array([[side.get(subject, math.nan) for side in (method, reference)] for subject in subjects])
     whole = np.isfinite(table).all(axis=1)
-    result = _test(blank, table[whole])
-    if whole.all():
+    return table[whole], [subject for subject, paired in zip(subjects, whole, strict=True) if not paired]
+
+
+def _compare(blank: Comparison, method: dict[str, float], reference: dict[str, float]) -> Comparison:
+    pairs, lacking = _pairs(method, reference)
+    result = _test(blank, pairs)
+    if not lacking:
         return result
-    lacking = [subject for subject, paired in zip(subjects, whole, strict=True) if not paired]
     return replace(result, note=f"Missing pairs, left out: {_first(lacking, 8, ', ')}. {result.note}".strip())
 
 
@@ -126,8 +144,13 @@ def _test(blank: Comparison, pairs: Coordinates) -> Comparison:
     differences = _settle_ties(pairs[:, 0] - pairs[:, 1], _ROUNDING * np.abs(pairs).max(axis=1))
     mean, method, reference = (unit * float(column.mean()) for column in (differences, *pairs.T))
     result = replace(blank, n=n, mean_difference=mean, mean_method=method, mean_reference=reference)
+    result = replace(result, bias_percent=agreement.bias_percent(pairs))
     if n == 1:
         return replace(result, note="Too few pairs: a paired test needs at least 2 subjects.")
+    low, high = (unit * limit for limit in agreement.limits_of_agreement(pairs))
+    result = replace(result, agreement_low=low, agreement_high=high, icc=agreement.icc(pairs))
+    if blank.margin_percent:
+        result = replace(result, p_equivalence=agreement.p_equivalence(pairs, blank.margin_percent))
     if not differences.any():
         return replace(result, note="The two methods' values are identical, so there is nothing to test.")
     result = replace(result, p_wilcoxon=_wilcoxon(differences, blank.alternative))
@@ -291,18 +314,31 @@ def compare_methods(
     rows = [row for path in paths for row in read_table(path, _DECIMAL_MARKS[options.decimal])]
     with blaming(", ".join(map(str, paths))):
         values = _only(arrange(pair_by_region(rows) if options.pair_by == Pairing.REGION else rows), options.metrics)
-        comparisons = compare(values, reference, options.alternative)
+        comparisons = compare(values, reference, options.alternative, options.margin_percent)
         if max((c.n for c in comparisons), default=0) < 2:
             raise PetganError(_too_few(values))
     families, plots = families_of(comparisons), {}
     with output_folder(Path(output), overwrite, record="compare.json", inputs=paths, unlisted=_earlier_files) as folder:
         write_comparisons(folder / "compare.csv", comparisons)
         for number, family in enumerate([family for family in families if family.tested][:MAX_PLOTS], start=1):
-            file = folder / f"plot_{number:02}_{re.sub(r'[^A-Za-z0-9]+', '_', family.metric)[:40]}.png"
-            plots[family.metric] = figure_uri(plot_metric(values, family.metric, family.regions[:MAX_PANELS]), file)
+            plots[family.metric] = _plot(folder, number, family, values)
         context = {"families": families, "plots": plots, "first": comparisons[0], "tables": [p.name for p in paths]}
         write_report(folder / "report.html", "compare.html", level=SIGNIFICANCE, panels=MAX_PANELS, **context)
     return comparisons
+
+
+def _plot(folder: Path, number: int, family: Family, values: Values) -> tuple[str, str]:
+    """Save the plots of the values and of their agreement, and return them for the report."""
+    metric, regions, reference = family.metric, family.regions[:MAX_PANELS], family.tested[0].reference
+    name, pairs = f"{number:02}_{re.sub(r'[^A-Za-z0-9]+', '_', metric)[:40]}.png", defaultdict(dict)
+    for c in family.tested:
+        if c.region in regions:
+            by_method = values[metric, c.region]
+            pairs[c.region][c.method] = _pairs(by_method[c.method], by_method[reference])[0]
+    return (
+        figure_uri(plot_metric(values, metric, regions), folder / f"plot_{name}"),
+        figure_uri(plot_agreement(pairs, metric, reference), folder / f"agreement_{name}"),
+    )
 
 
 def _earlier_files(folder: Path) -> list[str]:

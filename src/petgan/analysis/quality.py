@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,21 @@ from skimage.metrics import structural_similarity
 
 from petgan.analysis.options import SUBJECT_MARK, Normalisation, QualityOptions, Reading
 from petgan.analysis.points import Mask, crop
-from petgan.analysis.study import Paths, blaming, listed, one_each, open_study
+from petgan.analysis.study import Entry, Paths, blaming, listed, one_each, open_study
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.image import Image
+from petgan.core.naming import folder_name
 from petgan.core.progress import Progress
 from petgan.io.atomic import output_file
-from petgan.io.report import write_json
+from petgan.io.report import figure_uri, write_json, write_report
 from petgan.io.tables import WHOLE, Row, write_table
-from petgan.operators.resampling import resample_like
+from petgan.operators.resampling import resample_like, to_index, to_lps
 
 FORMAT_VERSION = 1
 METRICS = ("ssim", "psnr", "rrmse", "rrmse_mean")
 SSIM_WINDOW = 7
+MAX_PICTURES, _PICTURE_METHODS = 12, 6
 _SLAB = 32  # planes at a time, which bounds SSIM's memory
 _SCALING = {
     Normalisation.NONE: "none: values are compared as they are",
@@ -131,6 +133,43 @@ class QualityResult:
     definitions: dict[str, str]
     warnings: list[str]
     settings_file: Path
+    report: Path
+
+
+@dataclass
+class _Gallery:
+    """One subject's images, in one plane of their truth."""
+
+    subject: str
+    truth: Image
+    planes: dict[str, Array] = field(default_factory=dict)  # by method, like the next
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def add(self, entry: Entry, image: Image, pair: Matched, metrics: dict[str, float]) -> None:
+        self.planes[entry.method] = pair.scale * resample_like(image, self.truth, labels=True, fill=np.nan).values[0]
+        self.metrics[entry.method] = metrics
+
+    def draw(self, table: Path, number: int) -> list[str]:
+        """Save the pictures beside the table, and return them for the report."""
+        from petgan.analysis.plots import plot_planes
+
+        panels = [(name, f"error {self.metrics[name]['rrmse']:.1%}", plane) for name, plane in self.planes.items()]
+        (_, row_mm, column_mm), uris = self.truth.voxel_mm, []
+        for first in range(0, len(panels), _PICTURE_METHODS):
+            figure = plot_planes(self.truth.values[0], panels[first : first + _PICTURE_METHODS], row_mm / column_mm)
+            name = f"{table.stem}_{number:02}_{folder_name(self.subject)}" + f"_{first + 1}" * (first > 0)
+            uris.append(figure_uri(figure, table.with_name(f"{name}.png")))
+        return uris
+
+
+def _fullest_plane(truth: Image, image: Image) -> Image:
+    """The truth's transverse plane that holds most activity within the image; of near equals, the middle one."""
+    planes, rows, columns = truth.values.shape
+    at = to_index(image, to_lps(truth, [(plane, rows / 2, columns / 2) for plane in range(planes)]))[:, 0] + 0.5
+    totals = np.abs(truth.values).sum(axis=(1, 2), dtype=float) * (at >= 0) * (at <= len(image.values))
+    full = np.flatnonzero(totals >= 0.98 * totals.max())
+    plane = crop(truth, (slice(full[len(full) // 2], full[len(full) // 2] + 1), slice(None), slice(None)))
+    return replace(plane, values=plane.values.copy())
 
 
 def measure_quality(
@@ -143,7 +182,7 @@ def measure_quality(
     progress: Progress | None = None,
     **choices: Any,
 ) -> QualityResult:
-    """Write SSIM, PSNR and rRMSE to the table `output`, and what they mean to a JSON file beside it.
+    """Write SSIM, PSNR and rRMSE to the table `output`, with a JSON file of what they mean and a report beside it.
 
     `truth` is one image, or one for each of `images`; `{subject}` in it stands for the subject's name.
     The other keywords are the fields of `QualityOptions`.
@@ -151,7 +190,8 @@ def measure_quality(
     options, output, study = QualityOptions(**choices), Path(output), open_study(images, reading)
     entries, warnings, definitions = study.entries, study.warnings, _definitions(options)
     settings_file, rows, records = output.with_name(f"{output.stem}_settings.json"), [], []
-    read_shared = lru_cache(2)(study.read)
+    read_shared, report = lru_cache(2)(study.read), output.with_name(f"{output.stem}_report.html")
+    galleries: dict[tuple[str, Path], _Gallery] = {}
     with output_file(output, overwrite, inputs=study.files) as table:
         for entry, given in zip(entries, one_each("truth", listed(truth), len(entries)), strict=True):
             scan, truth_path = study.read(entry.path), entry.own(given)
@@ -159,7 +199,13 @@ def measure_quality(
             mask = read_shared(entry.own(options.mask), series=None, suv=False).image if options.mask else None
             with blaming(f"{entry.path} against {truth_path}"):
                 pair = match(scan.image, known, options, mask)
-            rows += entry.rows(_by_region(pair, options.by_slice))
+            by_region = _by_region(pair, options.by_slice)
+            rows += entry.rows(by_region)
+            if (key := (entry.key[0], truth_path)) not in galleries:
+                galleries[key] = _Gallery(entry.subject, _fullest_plane(known, scan.image))
+            galleries[key].add(
+                entry, scan.image, pair, by_region.get(WHOLE) or _metrics(pair, slice(None), np.empty(0))
+            )
             warnings += [f"{entry.path}: {note}" for note in (*scan.facts.notes, *_doubts(pair))]
             names = dict(subject=entry.subject, method=entry.method, image=entry.path, truth=truth_path)
             records.append(names | {"data_range": pair.data_range, "scale": pair.scale, "voxels": int(pair.mask.sum())})
@@ -171,7 +217,12 @@ def measure_quality(
         write_table(table, rows)
         settings = {"version": FORMAT_VERSION, **definitions, "images": records, "warnings": warnings}
         write_json(table.with_name(settings_file.name), settings)
-    return QualityResult(rows, definitions, warnings, settings_file)
+        pictures = [
+            gallery.draw(table, n) for n, gallery in enumerate(list(galleries.values())[:MAX_PICTURES], start=1)
+        ]
+        context = dict(galleries=galleries.values(), pictures=pictures, definitions=definitions, warnings=warnings)
+        write_report(table.with_name(report.name), "quality.html", **context)
+    return QualityResult(rows, definitions, warnings, settings_file, report)
 
 
 def _by_region(pair: Matched, by_slice: bool) -> dict[str, dict[str, float]]:

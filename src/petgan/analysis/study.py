@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from petgan.analysis.options import SUBJECT_MARK, Reading
 from petgan.core.errors import PetganError
+from petgan.core.image import Image
 from petgan.core.naming import RECORD, UNKNOWN_METHOD, as_word, distinguishing, image_name
 from petgan.io.atomic import checksum, read_json
 from petgan.io.cohort import IMAGE, SIDECAR, Outcome, Status, read_cohort
@@ -52,6 +53,12 @@ class Study:
     warnings: list[str]
     reading: Reading
     files: list[Path] = field(default_factory=list)  # all that has been read, which no output may replace
+
+    def read_aid(self, path: Path, modality: str = "PT") -> Image:
+        """A template or an MRI, to which the study's frame, series and SUV do not apply."""
+        scan = read_labelled(path, modality=modality)
+        self.files.extend(scan.files)
+        return scan.image
 
     def read(self, path: Path, missing: float = 0.0, **changes: Any) -> LabelledImage:
         reading = replace(self.reading, **changes)

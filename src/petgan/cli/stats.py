@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_LINES = 60
 _COLUMNS = ("method", "region", "n", "mean_difference", "p_t", "p_t_holm", "p_wilcoxon", "p_shapiro", "effect_size")
+_AGREEMENT = ("method", "region", "bias_percent", "agreement_low", "agreement_high", "icc", "p_equivalence")
 Images = Annotated[
     list[Path],
     typer.Argument(metavar="IMAGE...", help="petgan output or cohort folders, NIfTI, Interfile or DICOM folders."),
@@ -35,15 +36,22 @@ def register(app: typer.Typer) -> None:
 
 
 def roi(images: Images, output: Table, options: RegionOptions, reading: Reading, overwrite: Overwrite = False) -> None:
-    """Measure brain regions, with no MRI: mean, SD, volume, ratio and CNR."""
-    from petgan.analysis.regions.run import measure_regions
+    """Measure brain regions or lesions: mean, ratio, CNR, maximum, peak and volume.
+
+    --frame all also writes time-activity curves.
+    """
+    from petgan.analysis.regions.run import REMEDY, measure_regions
 
     with progress("Measuring regions") as bar:
         result = measure_regions(images, output, reading=reading, overwrite=overwrite, progress=bar, **vars(options))
     _print_rows(result.rows, result.warnings)
     console.print(f"Wrote {output}. Check the overlays in {result.report}.")
+    for file in result.curves:
+        console.print(f"Wrote {file}.")
     if result.failures:
-        raise PetganError("\n".join([*result.failures, "Their rows are blank; the other subjects were measured."]))
+        raise PetganError(
+            "\n".join([*result.failures, "Their rows are blank; the other subjects were measured.", REMEDY])
+        )
 
 
 def quality(
@@ -64,7 +72,7 @@ def quality(
     _print_rows(result.rows, result.warnings)
     for name, meaning in result.definitions.items():
         console.print(f"{name.replace('_', ' ')}: {meaning}", style="dim")
-    console.print(f"Wrote {output} and {result.settings_file}.")
+    console.print(f"Wrote {output} and {result.settings_file}. The images stand side by side in {result.report}.")
 
 
 def compare(
@@ -74,13 +82,16 @@ def compare(
     options: CompareOptions,
     overwrite: Overwrite = False,
 ) -> None:
-    """Test methods against a reference, paired by subject: t-test, Wilcoxon, Shapiro-Wilk and effect size."""
+    """Test methods against a reference, paired by subject: differences, agreement and equivalence."""
     from petgan.analysis.paired import compare_methods, families_of, notes_on
 
     comparisons = compare_methods(tables, reference, output, overwrite=overwrite, **vars(options))
     console.print(f"A difference is method minus {comparisons[0].reference}. Alternative: {options.alternative}.")
     for family in families_of(comparisons):
         _print_family(family)
+        if options.margin_percent and family.tested:
+            console.print(f"\n{family.metric}: agreement, and equivalence within {options.margin_percent:g} %")
+            print_table(_AGREEMENT, ([getattr(c, name) for name in _AGREEMENT] for c in family.tested), ".3g")
     console.print()
     for note in notes_on(comparisons):
         console.print(note, style="yellow")

@@ -38,7 +38,10 @@ def write_report(path: Path, template: str, **context: object) -> None:
 
 def number(value: float | None, spec: str = ".4g") -> str:
     """A figure for a table, or a dash where there is none."""
-    return "\u2013" if value is None or math.isnan(value) else format(value, spec)
+    if value is None or math.isnan(value):
+        return "\u2013"
+    text = format(value, spec)
+    return f"{float(text):.0f}" if "e+0" in text and abs(value) < 1e7 else text
 
 
 def write_json(path: Path, document: object) -> None:
@@ -52,13 +55,15 @@ def _plain(item: Any) -> object:
 
 
 def figure_uri(figure: Figure, copy: Path | None = None) -> str:
-    """A matplotlib figure, for the `src` of an `img`. The PNG is also saved as `copy`."""
+    """A matplotlib figure, for the `src` of an `img`. It is also saved as the PNG `copy`, and as SVG beside that."""
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside a plot show such names in full
         figure.savefig(buffer, format="png", dpi=150)
-    if copy:
-        copy.write_bytes(buffer.getvalue())
+        if copy:
+            copy.write_bytes(buffer.getvalue())
+            figure.set_layout_engine("none")  # it is laid out, and doing so again would take as long as drawing
+            figure.savefig(copy.with_suffix(".svg"), metadata={"Date": None})
     return _png_uri(buffer)
 
 

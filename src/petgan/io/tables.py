@@ -108,16 +108,19 @@ def write_table(path: Path, rows: Iterable[Row]) -> None:
     write_csv(path, Row._fields, rows)
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write any table as UTF-8, so that text stays text in a spreadsheet. None and NaN become empty cells."""
+def write_csv(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], separator: str = ",", missing: str = ""
+) -> None:
+    """Write any table as UTF-8, so that text stays text in a spreadsheet. None and NaN become `missing`."""
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([_cell(item) for item in row] for row in (header, *rows))
+        writer = csv.writer(file, delimiter=separator, lineterminator="\r\n" if separator == "," else "\n")
+        writer.writerows([_cell(item, missing) for item in row] for row in (header, *rows))
 
 
-def _cell(item: object) -> str:
+def _cell(item: object, missing: str) -> str:
     if isinstance(item, str):
         return "'" + item if _FORMULA.match(item) else item
-    return "" if item is None or item != item else str(item)
+    return missing if item is None or item != item else str(item)
 
 
 def read_text(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> str:

@@ -1,4 +1,4 @@
-"""The paper's brain regions on the bundled atlas, and the tissue maps that a PET is registered to."""
+"""The brain regions of the bundled atlas, and the tissue maps that a PET is registered to."""
 
 from __future__ import annotations
 
@@ -21,7 +21,17 @@ from petgan.io.images.labels import Labels
 from petgan.io.images.registry import read_image
 from petgan.operators.resampling import coarsened, resample
 
-REGIONS = ("caudate", "lentiform", "cerebellum", "parietal", "frontal", "temporal")
+REGIONS = ("caudate", "lentiform", "cerebellum", "parietal", "frontal", "temporal")  # the paper's
+# By CerebrA's labels of the right hemisphere. They lie in a layer of their own, as the putamen is part of the lentiform.
+_MORE_REGIONS = {
+    "occipital": (6, 12, 34, 43),
+    "cingulate": (8, 30, 33, 47),
+    "thalamus": (40,),
+    "putamen": (21,),
+    "hippocampus": (48,),
+}
+_BRAINSTEM = 11
+_PONS_S_MM, _PONS_HALF_WIDTH_MM = (-44, -24), 16  # the part of the brainstem between medulla, midbrain and peduncles
 
 # CerebrA has no corpus callosum. The background is two tubes that follow its fibres through the middle of the genu
 # and the splenium, in the white matter map. Each bows away from the ventricles.
@@ -63,12 +73,21 @@ def _sided_regions() -> NDArray[np.uint8]:
 
 
 def atlas_labels(sides: bool = False) -> Labels:
-    """The six regions and the background, in the template's space. With `sides`, left and right are kept apart."""
-    cerebra, lookup = _cerebra(), _sided_regions()
-    values: np.ndarray = np.take(lookup if sides else (lookup + 1) // 2, cerebra.values.astype(np.uint8, copy=False))
-    names = [f"{region}_{side}" for region in REGIONS for side in ("left", "right")] if sides else list(REGIONS)
-    values[tuple(np.rint(index_of(cerebra, _callosum())).astype(int))] = len(names) + 1
-    return Labels((replace(cerebra, values=values),), dict(enumerate([*names, BACKGROUND], start=1)))
+    """In the template's space. With `sides`, left and right are kept apart, except in the background and the pons."""
+    cerebra, more = _cerebra(), np.zeros(256, np.uint8)
+    for number, labels in enumerate(_MORE_REGIONS.values(), start=len(REGIONS)):
+        more[np.add(labels, _LEFT)], more[list(labels)] = 2 * number + 1, 2 * number + 2
+    numbers = cerebra.values.astype(np.uint8, copy=False)
+    first, second = (np.take(lookup if sides else (lookup + 1) // 2, numbers) for lookup in (_sided_regions(), more))
+    names = [
+        region + side for region in (*REGIONS, *_MORE_REGIONS) for side in (("_left", "_right") if sides else [""])
+    ]
+    stem = points_of(cerebra, (numbers == _BRAINSTEM) | (numbers == _BRAINSTEM + _LEFT))
+    pons = stem[:, (stem[2] >= _PONS_S_MM[0]) & (stem[2] <= _PONS_S_MM[1]) & (np.abs(stem[0]) <= _PONS_HALF_WIDTH_MM)]
+    for name, points in (("pons", pons), (BACKGROUND, _callosum())):
+        names.append(name)
+        first[tuple(np.rint(index_of(cerebra, points)).astype(int))] = len(names)
+    return Labels((replace(cerebra, values=first), replace(cerebra, values=second)), dict(enumerate(names, start=1)))
 
 
 def _callosum() -> Coordinates:

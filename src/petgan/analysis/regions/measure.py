@@ -1,19 +1,21 @@
-"""Mean, spread, volume and contrast of labelled regions."""
+"""Mean, spread, volume, contrast and hot spot of labelled regions."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import ndimage
 
-from petgan.analysis.points import crop, transform, voxel_values
+from petgan.analysis.peak import PEAK_RADIUS_MM, peak
+from petgan.analysis.points import Mask, crop, index_of, smooth, transform, voxel_values
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
 from petgan.io.images.labels import Labels
+from petgan.operators.resampling import cropped
 
 if TYPE_CHECKING:
     from petgan.analysis.regions.registration import Registration
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 BACKGROUND = "background"
 MIN_IN_VIEW = 0.25  # a smaller part does not stand for its region
 OWN_METRICS = ("mean", "sd", "volume_ml", "in_view")  # those that need no other region
+LESION_METRICS = ("max", "peak", "mtv_ml", "tlg")
+LESION_THRESHOLD = 0.41  # of the maximum, as in the EANM's guideline
+_PEAK_REACH_MM = 15.0  # how far from its rough place the peak is sought
 _MAX_POINTS = 4_000_000
 
 Results = dict[str, dict[str, float]]  # by region, then metric
@@ -75,7 +80,56 @@ def measure(image: Image, regions: Mapping[str, Region], reference: str | None, 
         noise = _describe(image, _both_sides(regions, background))
         for metrics in results.values():
             metrics["cnr"] = _divide(metrics["mean"] - noise["mean"], noise["sd"])
+    for name, metrics in results.items():
+        metrics |= _lesion(image, in_voxels(image, regions[name]))
     return results
+
+
+def in_voxels(image: Image, region: Region) -> Region:
+    """The centres of the image's voxels in the region, each with the volume that they share. Empty if out of view."""
+    seen = np.isfinite(voxel_values(image, region.points_lps_mm))
+    if region.volumes_ml[seen].sum() <= MIN_IN_VIEW * region.volumes_ml.sum() * (1 - 1e-9):
+        return Region(np.empty((3, 0)), np.empty(0))
+    index = np.floor(index_of(image, region.points_lps_mm[:, seen]) + 0.5).astype(int)
+    corner = index.min(axis=1, keepdims=True)
+    shape = tuple(np.ptp(index, axis=1) + 1)
+    volumes = np.bincount(np.ravel_multi_index(tuple(index - corner), shape), region.volumes_ml[seen])
+    (filled,) = np.nonzero(volumes)
+    return Region(transform(image.affine_lps, (np.unravel_index(filled, shape) + corner)[::-1]), volumes[filled])
+
+
+def mean_in(image: Image, region: Region) -> float:
+    values = voxel_values(image, region.points_lps_mm).astype(np.float64)
+    return _divide(float(np.nansum(values * region.volumes_ml)), float(region.volumes_ml[np.isfinite(values)].sum()))
+
+
+def _lesion(image: Image, voxels: Region) -> dict[str, float]:
+    """Only a voxel that lies mostly in the region can be its maximum, or a hot neighbour's edge would be."""
+    if not voxels.volumes_ml.size:
+        return dict.fromkeys(LESION_METRICS, math.nan)
+    values, volumes = voxel_values(image, voxels.points_lps_mm).astype(np.float64), voxels.volumes_ml
+    own = volumes >= 0.499 * volumes.max()
+    highest = float(values[own].max())
+    hot = values >= LESION_THRESHOLD * highest
+    sizes = (float(volumes[hot].sum()), float(volumes[hot] @ values[hot])) if highest > 0 else (math.nan, math.nan)
+    return dict(zip(LESION_METRICS, (highest, _peak(image, voxels.points_lps_mm[:, own]), *sizes), strict=True))
+
+
+def _peak(image: Image, centres: Coordinates) -> float:
+    """With the ball's centre in one of these voxels. In a large region, a Gaussian of its size shows where to look."""
+    if np.ptp(centres, axis=1).max() > 2 * _PEAK_REACH_MM:
+        around = cropped(image, centres.T, PEAK_RADIUS_MM)
+        rough = smooth(replace(around, values=np.nan_to_num(around.values)), 1.3 * PEAK_RADIUS_MM)
+        place = centres[:, voxel_values(rough, centres).argmax(), None]
+        centres = centres[:, np.abs(centres - place).max(axis=0) <= _PEAK_REACH_MM]
+    patch = cropped(image, centres.T, PEAK_RADIUS_MM + max(image.voxel_mm) / 2)
+    inside = np.zeros(patch.values.shape, bool)
+    inside[tuple(np.rint(index_of(patch, centres)).astype(int))] = True
+
+    def allowed(axes: list[Coordinates]) -> Mask:
+        return inside[np.ix_(*(np.rint(axis).astype(int) for axis in axes))]
+
+    return peak(patch, allowed)
 
 
 def graininess(results: Results) -> float:

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 Cut = tuple[int, float]  # the LPS axis that a plane crosses, and where
 ATLAS_CUTS: tuple[Cut, ...] = ((2, -35.0), (2, 3.0), (2, 14.0), (2, 46.0), (1, -4.0), (0, 0.0))
-PALETTE = ("#ff3b30", "#ffd60a", "#00e5ff", "#34e05a", "#4f86ff", "#ff9500", "#ff4df0")  # bright, to show on grey
+PALETTE = (  # bright, to show on grey
+    *("#ff3b30", "#ffd60a", "#00e5ff", "#34e05a", "#4f86ff", "#ff9500", "#ff4df0"),
+    *("#b388ff", "#00a58c", "#c6ff00", "#ff9e9e", "#a86b2d", "#ffffff"),
+)
 _PIXELS = 380
 _OUT_OF_VIEW = (25, 25, 60)
 _WHITE = 205  # the outlines would be lost on full white

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from petgan.analysis.options import RegionOptions, Space
-from petgan.analysis.regions.measure import BACKGROUND, OWN_METRICS
+from petgan.analysis.regions.measure import BACKGROUND, LESION_METRICS, OWN_METRICS
 from petgan.core.errors import PetganError
 from petgan.io.images.labels import Labels, read_labels
 
@@ -20,7 +20,7 @@ class Plan:
 
     @property
     def metrics(self) -> list[str]:
-        return [*OWN_METRICS, *["ratio"] * bool(self.reference), *["cnr"] * bool(self.background)]
+        return [*OWN_METRICS, *["ratio"] * bool(self.reference), *["cnr"] * bool(self.background), *LESION_METRICS]
 
 
 def plan_regions(options: RegionOptions) -> Plan:
@@ -28,6 +28,8 @@ def plan_regions(options: RegionOptions) -> Plan:
         raise PetganError("`sides`: applies to the bundled atlas only. With `labels`, give each side its own number.")
     if options.label_names and not options.labels:
         raise PetganError("`label_names`: names the regions of `labels`, which was not given. Give both, or neither.")
+    if options.labels and options.label_space == Space.IMAGE and (options.mri or options.template):
+        raise PetganError("`mri` and `template` serve a registration. Leave them out, or set `label_space` to mni.")
     if options.labels:
         labels = read_labels(options.labels, options.label_names)
         named = next((name for name in labels.names.values() if name.casefold() == BACKGROUND), None)

@@ -20,9 +20,10 @@ from petgan.analysis.points import Mask, interpolate, points_of, smooth, transfo
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Coordinates
 from petgan.core.image import Image
-from petgan.operators.resampling import coarsened, cropped
+from petgan.operators.resampling import coarsened, cropped, resample_like
 
 MIN_MATCH = 0.5
+MIN_MRI_MATCH = 0.35  # of a PET with the anatomy that its MRI gives; it need not resemble any contrast
 SURE_MATCH = 0.75  # no other contrast need be tried
 HEAD_FWHM_MM = 6.0
 BRIGHTEST = 1.8  # of a head whose brain is near 1, so that no hot spot rules the fit
@@ -159,12 +160,7 @@ def mean_head(heads: Sequence[Head]) -> Head:
 
 def register(head: Head, template: Template) -> Registration:
     """Raises `RegistrationError` unless the result is a brain of human size that matches the template."""
-    poses = []
-    for name, levels in template.contrasts.items():
-        poses.append((*_find_pose(head, template, template.uptake(levels)), name))
-        if poses[-1][0] >= SURE_MATCH:
-            break
-    _, affine, contrast = max(poses, key=lambda pose: pose[0])
+    affine, contrast = _best_pose(head, template)
     levels = template.contrasts[contrast]
     for _ in range(3):
         seen = template.view(head.image, affine)
@@ -181,6 +177,38 @@ def register(head: Head, template: Template) -> Registration:
     if sizes.min() < SIZE_RANGE[0] or sizes.max() > SIZE_RANGE[1]:
         raise RegistrationError(f"the best fit scales the template by {sizes.min():.2f} to {sizes.max():.2f}")
     return Registration(affine, _warp(seen, _imitate(seen, template, levels)), match, contrast)
+
+
+def carried_over(registration: Registration, mri: Head, pet: Head, template: Template) -> Registration:
+    """The `registration` of a subject's MRI, followed by the rigid move from that to their PET."""
+    middle = transform(registration.affine, template.points[:, template.brain.ravel()].mean(axis=1, keepdims=True))
+    starts = [np.eye(4) for _ in range(3)]  # as the headers have it, centred, and as the PET's own pose suggests
+    starts[1][:3, 3] = pet.centre_lps_mm - mri.centre_lps_mm
+    own = _best_pose(pet, template)[0] @ np.linalg.inv(registration.affine)
+    left, _, right = np.linalg.svd(own[:3, :3])
+    starts[2][:3, :3], starts[2][:3, 3:] = left @ right, transform(own, middle) - left @ right @ middle
+    around = Image(template.surroundings.astype(np.float32), registration.affine @ template.affine_lps)
+    mask, fits = resample_like(around, mri.image, labels=True).values > 0, []
+    for start in starts:
+        affine = _fit(pet.image, mri.image, mask, start, sitk.Euler3DTransform(), mutual=True) @ registration.affine
+        seen = template.view(pet.image, affine)
+        if np.isfinite(seen[template.brain]).mean() >= MIN_IN_VIEW and np.nansum(seen[template.surroundings]) > 0:
+            expected = _imitate(seen, template, next(iter(template.contrasts.values())))
+            fits.append((_match(seen, expected, template), affine))
+    match, affine = max(fits, key=lambda fit: fit[0], default=(0.0, np.eye(4)))
+    if not match >= MIN_MRI_MATCH:
+        raise RegistrationError(f"its correlation with the MRI's anatomy is {match:.2f}, under {MIN_MRI_MATCH}")
+    return replace(registration, affine=affine, match=match, contrast="the MRI")
+
+
+def _best_pose(head: Head, template: Template) -> tuple[Coordinates, str]:
+    """And the contrast that gives it."""
+    poses = []
+    for name, levels in template.contrasts.items():
+        poses.append((*_find_pose(head, template, template.uptake(levels)), name))
+        if poses[-1][0] >= SURE_MATCH:
+            break
+    return max(poses, key=lambda pose: pose[0])[1:]
 
 
 def _find_pose(head: Head, template: Template, uptake: Image) -> tuple[float, Coordinates]:
@@ -263,13 +291,21 @@ def _itk(image: Image) -> sitk.Image:
     return converted
 
 
-def _fit(moving: Image, fixed: Image, mask: Mask, affine: Coordinates, kind: _Kind, quick: bool = False) -> Coordinates:
-    """Improve `affine`, which takes `fixed` to `moving`, by a transform of the given kind."""
+def _fit(
+    moving: Image, fixed: Image, mask: Mask, affine: Coordinates, kind: _Kind, quick: bool = False, mutual: bool = False
+) -> Coordinates:
+    """Improve `affine`, which takes `fixed` to `moving`, by a transform of the given kind.
+
+    It maximises their correlation, or with `mutual` their mutual information, for images of unlike contrast.
+    """
     samples, precision_mm = (2000, 0.2) if quick else (15000, 0.03)
     kind.SetCenter(points_of(fixed, mask).mean(axis=1).tolist())
     method = sitk.ImageRegistrationMethod()
     method.SetNumberOfWorkUnits(1)  # sums in one order, so that results repeat
-    method.SetMetricAsCorrelation()
+    if mutual:
+        method.SetMetricAsMattesMutualInformation(32)
+    else:
+        method.SetMetricAsCorrelation()
     method.SetMetricFixedMask(_itk(replace(fixed, values=mask.astype(np.uint8))))
     method.SetMetricSamplingStrategy(method.RANDOM)
     method.SetMetricSamplingPercentage(min(1.0, samples / mask.sum()), seed=1)

@@ -12,23 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from petgan.analysis.options import Reading, RegionOptions
+from petgan.analysis.options import EVERY_FRAME, Reading, RegionOptions
 from petgan.analysis.points import smooth
+from petgan.analysis.regions.curves import Curves, measure_curves, write_curves
 from petgan.analysis.regions.measure import MIN_IN_VIEW, Results, graininess, measure, place, without_padding
 from petgan.analysis.regions.overlay import ATLAS_CUTS, draw_overlay, region_colours
 from petgan.analysis.regions.plan import Plan, plan_regions
-from petgan.analysis.study import Entry, Paths, cnr_caveat, open_study
+from petgan.analysis.study import Entry, Paths, Study, blaming, cnr_caveat, open_study
 from petgan.core.errors import PetganError
+from petgan.core.naming import folder_name
 from petgan.core.progress import Progress
 from petgan.io.atomic import output_file
 from petgan.io.images.labels import Labels
-from petgan.io.images.registry import LabelledImage
-from petgan.io.report import pixels_uri, write_report
+from petgan.io.images.registry import ALL_FRAMES, LabelledImage, read_series
+from petgan.io.report import figure_uri, pixels_uri, write_report
 from petgan.io.tables import Row, write_table
 
 if TYPE_CHECKING:
-    from petgan.analysis.regions.registration import Head, Registration
+    from petgan.analysis.regions.registration import Head, Registration, Template
 
+REMEDY = "Check that each shows a brain. For an unusual tracer give `mri` or `template`, or your own `labels`."
 _TOO_GRAINY = 0.42  # SD over mean in grey matter: past it, noise hides the anatomy
 _DISPLAY_FWHM_MM = 6.0
 
@@ -39,6 +42,7 @@ class RoiResult:
     warnings: list[str]
     failures: list[str]  # of registrations; their rows are kept, with no values
     report: Path
+    curves: list[Path]  # the `*_tacs.tsv` files
 
 
 @dataclass
@@ -50,13 +54,25 @@ class _Section:
     units: dict[str, str] = field(default_factory=dict)  # by method
     warnings: list[str] = field(default_factory=list)
     failure: str = ""
-    match: float | None = None
+    registration: tuple[float, str] | None = None  # its match and contrast
+    curves: dict[Entry, Curves] = field(default_factory=dict)
     overlay: str = ""
     shown: str = ""  # what lies under the overlay
     key: dict[str, str] = field(default_factory=dict)
 
 
 _Scan = tuple[Entry, LabelledImage]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What one subject's images are measured with."""
+
+    study: Study
+    plan: Plan
+    template: Template | None  # None: the labels lie with the images
+    mri: Path | None
+    dynamic: bool
 
 
 def measure_regions(
@@ -68,39 +84,74 @@ def measure_regions(
     progress: Progress | None = None,
     **choices: Any,
 ) -> RoiResult:
-    """Write each region's mean, SD, volume, ratio and CNR to the table `output`, and overlays to a report beside it.
+    """Write each region's figures to the table `output`, and overlays to a report beside it.
 
     The other keywords are the fields of `RegionOptions`. Without `labels`, the bundled atlas is registered to each
-    subject. If that fails for all, nothing is written.
+    subject. If that fails for all, nothing is written. If the `frame` of `reading` is "all", the table is of the mean
+    over time, and each image's time-activity curves are written beside it.
     """
-    options, output, study = RegionOptions(**choices), Path(output), open_study(images, reading)
+    options, output, reading = RegionOptions(**choices), Path(output), reading or Reading()
+    dynamic = str(reading.frame).strip().lower() == EVERY_FRAME
+    study = open_study(images, replace(reading, frame=ALL_FRAMES) if dynamic else reading)
     report, plan_for = output.with_name(f"{output.stem}_report.html"), lru_cache(1)(plan_regions)
     sections: list[_Section] = []
-    subjects = defaultdict(list)
+    subjects, template = defaultdict(list), None
     for entry in study.entries:
         subjects[entry.subject.casefold()].append(entry)
     with output_file(output, overwrite, inputs=study.files) as table:
         for done, own in enumerate(subjects.values(), start=1):
             plan = plan_for(replace(options, labels=options.labels and own[0].own(options.labels)))
             study.files.extend(plan.labels.files)
+            template = template or (_template(study, options.template) if plan.registered else None)
+            job = _Job(study, plan, template, options.mri and own[0].own(options.mri), dynamic)
             scans = ((entry, study.read(entry.path, math.nan)) for entry in own)
-            sections += _register(scans, plan) if plan.registered else [_measure(scans, plan, None)]
+            sections += _register(scans, job) if template else [_measure(scans, job, None)]
             if progress:
                 progress(done / len(subjects))
         failures = [section.failure for section in sections if section.failure]
         if len(failures) == len(sections):
-            raise PetganError("\n".join(failures))
+            raise PetganError("\n".join([*failures, REMEDY]))
         rows = [row for section in sections for entry, found in section.results.items() for row in entry.rows(found)]
         write_table(table, rows)
-        write_report(table.with_name(report.name), "roi.html", sections=sections, plan=plan, warnings=study.warnings)
+        files, plots = _write_curves(table, sections)
+        context = dict(sections=sections, plan=plan, warnings=study.warnings, options=options, plots=plots)
+        write_report(table.with_name(report.name), "roi.html", **context)
     warnings = study.warnings + [f"{section.subject}: {text}" for section in sections for text in section.warnings]
-    return RoiResult(rows, warnings, failures, report)
+    return RoiResult(rows, warnings, failures, report, [output.with_name(name) for name in files])
 
 
-def _register(scans: Iterable[_Scan], plan: Plan) -> Iterator[_Section]:
+def _template(study: Study, path: Path | None) -> Template:
+    from petgan.analysis.regions.atlas import atlas_template, own_template
+
+    if path is None:
+        return atlas_template()
+    image = study.read_aid(path)
+    with blaming(path):
+        return own_template(image)
+
+
+def _write_curves(table: Path, sections: Sequence[_Section]) -> tuple[list[str], dict[Entry, str]]:
+    """The files' names, and each image's plot."""
+    files, plots = [], {}
+    for section in sections:
+        for entry, curves in section.curves.items():
+            from petgan.analysis.plots import plot_curves
+
+            name = folder_name(f"{table.stem}_{entry.subject}_{entry.method}")
+            if f"{name}_tacs.tsv".casefold() in map(
+                str.casefold, files
+            ):  # the names differ only in what a file's cannot
+                name += f"_{len(files) + 1}"
+            files.append((path := table.with_name(f"{name}_tacs.tsv")).name)
+            write_curves(path, curves)
+            figure = plot_curves((curves.starts_s + curves.ends_s) / 2, curves.means, curves.units)
+            plots[entry] = figure_uri(figure, path.with_suffix(".png"))
+    return files, plots
+
+
+def _register(scans: Iterable[_Scan], job: _Job) -> Iterator[_Section]:
     """One registration for all of a subject's images, unless the head lies elsewhere in some."""
     from petgan.analysis.regions import registration
-    from petgan.analysis.regions.atlas import atlas_template
 
     places: list[tuple[list[Head], list[_Scan]]] = []
     for entry, scan in scans:
@@ -108,7 +159,7 @@ def _register(scans: Iterable[_Scan], plan: Plan) -> Iterator[_Section]:
         try:
             head = registration.find_head(image)
         except registration.RegistrationError as error:
-            yield _failed([(entry, scan)], plan, error)
+            yield _failed([(entry, scan)], job.plan, error)
             continue
         same = next((p for p in places if registration.in_same_place(p[0][0], head)), None)
         if same is None:
@@ -117,11 +168,11 @@ def _register(scans: Iterable[_Scan], plan: Plan) -> Iterator[_Section]:
         same[1].append((entry, replace(scan, image=head.cut_from(image))))
     for number, (heads, members) in enumerate(places):
         try:
-            fit = registration.register(registration.mean_head(heads), atlas_template())
+            fit = _fit(registration.mean_head(heads), job)
         except registration.RegistrationError as error:
-            yield _failed(members, plan, error)
+            yield _failed(members, job.plan, error)
             continue
-        section = _measure(members, plan, fit)
+        section = _measure(members, job, fit)
         if number:
             section.warnings.append(
                 f"The head lies elsewhere in {', '.join(section.units)} than in this subject's other images, "
@@ -130,19 +181,34 @@ def _register(scans: Iterable[_Scan], plan: Plan) -> Iterator[_Section]:
         yield section
 
 
+def _fit(head: Head, job: _Job) -> Registration:
+    from petgan.analysis.regions.atlas import atlas_template
+    from petgan.analysis.regions.registration import RegistrationError, carried_over, find_head, register
+
+    assert job.template is not None
+    if job.mri is None:
+        return register(head, job.template)
+    try:
+        image = job.study.read_aid(job.mri, "MR")
+        with blaming(job.mri):
+            mri = find_head(image)
+            anatomy = register(mri, job.template)
+    except PetganError as error:  # one subject's missing MRI must not stop the others
+        raise RegistrationError(str(error).rstrip(".")) from error
+    return carried_over(anatomy, mri, head, atlas_template())
+
+
 def _failed(scans: Sequence[_Scan], plan: Plan, error: Exception) -> _Section:
     first = scans[0][0]
     blank = {name: dict.fromkeys(plan.metrics, math.nan) for name in plan.labels.names.values()}
-    failure = (
-        f"{first.path}: registration to the brain atlas failed: {error}. "
-        "Check that it is a brain with FDG-like uptake, or give your own regions with `labels`."
-    )
+    failure = f"{first.path}: registration of subject '{first.subject}' to the brain atlas failed: {error}."
     return _Section(first.subject, results={entry: blank for entry, _ in scans}, failure=failure)
 
 
-def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | None) -> _Section:
-    section = _Section("", match=registration.match if registration else None, key=region_colours(plan.labels))
-    regions, clearest = None, None
+def _measure(scans: Iterable[_Scan], job: _Job, registration: Registration | None) -> _Section:
+    plan, regions, clearest = job.plan, None, None
+    section = _Section("", key=region_colours(plan.labels))
+    section.registration = (registration.match, registration.contrast) if registration else None
     section.warnings += plan.labels.notes
     for entry, scan in scans:
         image, method = scan.image, entry.method
@@ -156,6 +222,12 @@ def _measure(scans: Iterable[_Scan], plan: Plan, registration: Registration | No
                 f"{entry.path}: none of the labels lies in this image. Labels are matched in patient coordinates; "
                 "if they are in MNI space, set `label_space` to mni."
             )
+        if job.dynamic:
+            frames = read_series(
+                entry.path, series=job.study.reading.series, suv=job.study.reading.suv, missing=math.nan
+            )
+            with blaming(entry.path):
+                section.curves[entry] = measure_curves(frames, scan.facts, image, regions)
         section.subject = section.subject or entry.subject
         section.units[method] = image.units
         notes = *scan.facts.notes, *(cnr_caveat(entry, scan) if plan.background else ())
