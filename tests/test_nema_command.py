@@ -152,6 +152,15 @@ def test_a_learned_images_cnr_comes_with_its_caveat_under_any_name(tmp_path, ana
     assert ("overstate" in page, "overstate" in " ".join(document["notes"])) == (learned, learned)
 
 
+def test_the_filters_that_meet_earl_are_named(tmp_path, analysed, shared):
+    scan = shared / "phantoms" / "nema_iq_recon_1"
+    document, rows, page = analysed(scan, "--ratio", 9.7, "--post-filter", "0,7", "--post-filter", 14)
+    assert document["earl_filters_mm"][str(scan)] == {"EARL 1": [7], "EARL 2": []}
+    alone = analysed(scan, "--ratio", 9.7, "--post-filter", 7)[0]
+    assert alone["spheres"] == document["images"][1]["spheres"] and alone["meets_earl"] == ["EARL 1"]
+    assert len({row["method"] for row in rows}) == 3 and "<b>7 mm</b>" in page and "Signature" in page
+
+
 def test_options_reach_the_analysis(tmp_path, analysed):
     centres = save(tmp_path / "a.nii", noise=0, fwhm=6, wall=0, voxel=(2, 2, 2))
     save(tmp_path / "b.nii", noise=0, fwhm=10, wall=0, voxel=(2, 2, 2))

@@ -93,7 +93,7 @@ def test_wilcoxons_method_does_not_depend_on_scipys_default(differences, p):
 def test_values_of_any_size_give_the_same_tests(tmp_path, scale):
     a, b = np.array([9, 7, 10, 8, 6.5]), np.array([-9, 5, 2, 8.5, 1])
     usual, scaled = one(a, b), one(a * scale, b * scale)
-    for name in ("p_t", "p_shapiro", "p_wilcoxon", "effect_size_low"):
+    for name in ("p_t", "p_shapiro", "p_wilcoxon", "effect_size_low", "icc", "bias_percent"):
         assert getattr(scaled, name) == pytest.approx(getattr(usual, name))
     assert scaled.difference_low / scale == pytest.approx(usual.difference_low)
     assert run(tmp_path, rows_of(a=(a * scale).tolist(), b=(b * scale).tolist()), "--reference", "b").exit_code == 0
@@ -104,9 +104,30 @@ def test_overwriting_removes_the_old_plots_and_keeps_the_users(tmp_path):
     for metric in ("x", "y", "z"):
         assert not run(tmp_path, [r._replace(metric=metric) for r in rows], "--reference", "b", "--overwrite").exit_code
         (tmp_path / "out" / "plot_07_mine.png").write_text("the user's own")
-        assert {p.name for p in (tmp_path / "out").glob("*.png")} == {f"plot_01_{metric}.png", "plot_07_mine.png"}
+        assert {p.name for p in (tmp_path / "out").glob("plot*.png")} == {f"plot_01_{metric}.png", "plot_07_mine.png"}
         if metric == "x":
-            (tmp_path / "out" / "compare.json").unlink()  # as version 0.1 left it
+            for file in (tmp_path / "out").iterdir():  # as version 0.1 left it
+                if file.suffix in (".json", ".svg") or file.name.startswith("agreement"):
+                    file.unlink()
+
+
+@pytest.mark.parametrize(("margin", "p"), [(5, 0.3995664964677969), (10, 0.009023299073317097)])
+def test_agreement_matches_pingouin_and_statsmodels(tmp_path, margin, p):
+    """Recorded from pingouin 0.7.0 (ICC(A,1), plot_blandaltman, tost) and statsmodels 0.15.0 (ttost_paired)."""
+    a, b = (2.31, 3.85, 2.94, 4.72, 1.66, 5.40, 3.12, 2.08), (2.20, 3.91, 2.71, 4.41, 1.70, 5.02, 3.05, 1.95)
+    assert "p_equivalence" in run(tmp_path, rows_of(a=a, b=b), "--reference", "b", "--margin", str(margin)).stdout
+    with (tmp_path / "out" / "compare.csv").open(encoding="utf-8") as file:
+        (row,) = csv.DictReader(file)
+    found = [float(row[name]) for name in ("icc", "agreement_low", "agreement_high", "p_equivalence", "bias_percent")]
+    assert found == pytest.approx([0.987044765, -0.16677704426722, 0.44927704426722, p, 100 * 1.13 / 24.95])
+
+
+def test_equal_or_shifted_columns_still_get_their_agreement():
+    same, shifted = (
+        compare(arrange(rows_of(a=a, b=(1, 2, 3))), "b", margin_percent=5)[0] for a in ((1, 2, 3), (2, 3, 4))
+    )
+    assert (same.icc, same.agreement_high, same.p_equivalence) == (1, 0, 0)
+    assert (shifted.icc, shifted.agreement_low, shifted.p_equivalence) == pytest.approx((2 / 3, 1, 1))
 
 
 def test_holm():
@@ -153,8 +174,13 @@ def test_the_command_keeps_names_as_text(tmp_path):
     assert result.exit_code == 0 and "[/red]" in result.stdout and "identical" in result.stdout
     with (tmp_path / "out" / "compare.csv").open(encoding="utf-8") as file:
         first, second = csv.DictReader(file)
-    assert list(first)[:8] == ["method", "region", "metric", "n", "mean_difference", "p_t", "p_shapiro", "p_wilcoxon"]
+    assert ",".join(first).startswith(
+        "method,region,metric,n,mean_difference,p_t,p_shapiro,p_wilcoxon,"
+        "bias_percent,agreement_low,agreement_high,icc,p_equivalence,"
+    )
     assert (first["method"], float(first["mean_difference"]), second["p_t"]) == ("'=1+1", pytest.approx(7 / 3), "")
     page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;$" in page and "<b>$" not in page and "<i>" not in page and "data:image/png" in page
-    assert len(list((tmp_path / "out").glob("plot_*.png"))) == 1
+    plots = {path.name for path in (tmp_path / "out").glob("*_01_*")}
+    assert plots == {f"{kind}_01__i_.{form}" for kind in ("plot", "agreement") for form in ("png", "svg")}
+    assert "<b>" not in (tmp_path / "out" / "agreement_01__i_.svg").read_text(encoding="utf-8")

@@ -8,6 +8,7 @@ from scipy import ndimage
 from skimage import metrics
 from typer.testing import CliRunner
 
+from petgan.analysis import plots
 from petgan.analysis.quality import measure_quality
 from petgan.cli.main import app
 from petgan.io.tables import read_table
@@ -91,6 +92,16 @@ def test_each_subject_meets_its_own_truth(tmp_path):
     result = measure_quality(images, tmp_path / "{subject}.nii", tmp_path / "own.csv")
     assert {r.subject: r.value for r in result.rows if r.metric == "rrmse"} == pytest.approx(dict(a=1.2, b=0.1), 1e-4)
     assert "share one truth" in measure_quality(images, tmp_path / "a.nii", tmp_path / "one.csv").warnings[-1]
+
+
+def test_the_images_are_drawn_on_the_truths_plane_and_scale(quality, tmp_path, monkeypatch):
+    drawn, plot = [], plots.plot_planes
+    monkeypatch.setattr(plots, "plot_planes", lambda *given: drawn.append(given) or plot(*given))
+    mirrored = nib.affines.from_matvec(np.diag([-2, 2, 2]), (38, 0, 0))
+    quality(3 * TRUTH[::-1], "--normalise", "mean", affine=mirrored)
+    ((truth, [(title, _, plane)], _),) = drawn
+    assert title == "osem" and truth.any() and plane == pytest.approx(truth, rel=1e-4)
+    assert (tmp_path / "q_01_s1.svg").exists() and "<img" in (tmp_path / "q_report.html").read_text(encoding="utf-8")
 
 
 def test_refusals(quality, tmp_path):

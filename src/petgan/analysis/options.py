@@ -58,7 +58,26 @@ class NemaOptions(Options):
     centres: Mapping[float, Sequence[float]] | None = None  # LPS millimetres of any of the spheres, by diameter
     regions_from: Path | None = option(None, "--regions-from", "Find the phantom in this image of the scan.", "IMAGE")
     common_slice: bool = option(False, "--common-slice", "Measure all spheres on one slice, not each on its nearest.")
-    post_filter_mm: float = option(0.0, "--post-filter", "FWHM of a 3D Gaussian to apply first.", "MM", low=0, high=30)
+    post_filter_mm: tuple[float, ...] = option(
+        (),
+        "--post-filter",
+        "FWHM of a 3D Gaussian to apply first. Of a list, such as 0,3,5,7, those that meet EARL are named.",
+        "MM",
+        low=0,
+        high=30,
+        parse=lambda text: tuple(text.replace(",", " ").split()),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CylinderOptions(Options):
+    concentration_bq_ml: tuple[float, ...] = option(
+        (),
+        "--concentration",
+        "The true one, at the time to which decay is corrected. Once for all images, or for each.",
+        "BQ_PER_ML",
+        positive=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,9 +60,11 @@ class Study:
         self.files.extend(scan.files)
         return scan.image
 
-    def read(self, path: Path, missing: float = 0.0, **changes: Any) -> LabelledImage:
+    def read(self, path: Path, missing: float = 0.0, gaps: bool = False, **changes: Any) -> LabelledImage:
         reading = replace(self.reading, **changes)
-        scan = read_labelled(path, frame=reading.frame, series=reading.series, suv=reading.suv, missing=missing)
+        scan = read_labelled(
+            path, frame=reading.frame, series=reading.series, suv=reading.suv, missing=missing, gaps=gaps
+        )
         self.files.extend(scan.files)
         return scan
 
@@ -164,8 +166,13 @@ def _by_settings(entries: Sequence[Entry]) -> list[Entry]:
     return renamed
 
 
+def sidecar_of(path: Path) -> dict[str, Any]:
+    """Of the petgan result that `path` is or belongs to; else nothing."""
+    return read_json(_result_folder(path) / SIDECAR)
+
+
 def _settings(path: Path) -> dict[str, Any]:
-    summary = read_json(_result_folder(path) / SIDECAR)
+    summary = sidecar_of(path)
     return Outcome(path, "", "", path, Status.DONE, summary=summary).settings if "Settings" in summary else {}
 
 

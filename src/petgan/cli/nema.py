@@ -1,7 +1,8 @@
-"""`petgan nema`: the image-quality figures of the NEMA body phantom."""
+"""`petgan nema`: the NEMA body phantom and the uniform cylinder."""
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from petgan.analysis.options import NemaOptions, Reading
+from petgan.analysis.options import CylinderOptions, NemaOptions, Reading
 from petgan.cli.common import Out, Overwrite, console
 from petgan.cli.options import with_options
 from petgan.cli.stats import Images, print_table
@@ -22,9 +23,10 @@ _CENTRE = "The centre of the D mm sphere, in DICOM (LPS) mm. Without D, give all
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="NU 2 image quality and EARL recovery of the NEMA body phantom.")
+    group = typer.Typer(no_args_is_help=True, help="Phantoms: NU 2 image quality, EARL recovery, calibration.")
     group.command()(analyse)
     group.command("analyze", hidden=True)(analyse)
+    group.command()(cylinder)
     app.add_typer(group, name="nema")
 
 
@@ -48,7 +50,7 @@ def analyse(
 
     Writes report.html, nema.json and nema.csv. Several images appear side by side.
     """
-    from petgan.analysis.nema.report import labels_of
+    from petgan.analysis.nema.report import earl_filters, labels_of
     from petgan.analysis.nema.run import analyse_nema
 
     ratios, options = [*map(_ratio, ratio)] if ratio else None, replace(options, centres=_centres(centres or []))
@@ -57,7 +59,38 @@ def analyse(
     )
     for label, image in zip(labels_of(measured), measured, strict=True):
         _print(label, image)
+    if len(options.post_filter_mm) > 1:
+        for file, standards in (filters := earl_filters(measured)).items():
+            for standard, met in standards.items():
+                verdict = f"with {', '.join(f'{mm:g}' for mm in met)} mm" if met else "with none of these filters"
+                console.print(f"{file}: {standard} is met {verdict}.", style="bold")
+        if not filters:
+            console.print("EARL's bands hold only for six hot spheres at about 10:1, so no filter is named.")
     console.print(f"Wrote nema.json and nema.csv. Check the regions in {output / 'report.html'}.")
+
+
+@with_options
+def cylinder(
+    images: Images, output: Out, options: CylinderOptions, reading: Reading, overwrite: Overwrite = False
+) -> None:
+    """Measure a uniform cylinder: calibration ratio and factor, and uniformity within and across planes."""
+    from petgan.analysis.nema.cylinder import analyse_cylinder
+
+    for image in analyse_cylinder(images, output, reading=reading, overwrite=overwrite, **vars(options)):
+        result = image.result
+        console.print(f"{image.path}: mean {result.mean:.5g} (units: {result.units})", style="bold")
+        if result.truth_from:
+            factor = (
+                "" if math.isnan(result.calibration_factor) else f" Calibration factor {result.calibration_factor:.5g}."
+            )
+            console.print(f"Measured over true {result.ratio:.3f} (truth: {result.truth_from}).{factor}")
+        console.print(
+            f"Largest deviation {result.within_planes_percent:.1f} % within planes and "
+            f"{result.across_planes_percent:.1f} % across them. Voxel noise {result.noise_percent:.1f} %."
+        )
+        for note in result.notes:
+            console.print(note, style="yellow")
+    console.print(f"Wrote cylinder.json and cylinder.csv. Check the regions in {output / 'report.html'}.")
 
 
 def _ratio(text: str) -> float:

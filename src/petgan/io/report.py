@@ -41,7 +41,7 @@ def number(value: float | None, spec: str = ".4g") -> str:
     if value is None or math.isnan(value):
         return "\u2013"
     text = format(value, spec)
-    return f"{float(text):.0f}" if "e+0" in text and abs(value) < 1e7 else text
+    return f"{value:.0f}" if "e+0" in text and abs(value) < 1e7 else text
 
 
 def write_json(path: Path, document: object) -> None:

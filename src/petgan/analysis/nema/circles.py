@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,6 +84,19 @@ def circle(image: Image, spot: Spot, diameter_mm: float) -> tuple[Array, Coordin
     if areas.sum() < 0.9 * np.pi * radius**2:
         raise PetganError("the regions reach outside the image. Give an image of the whole cross-section.")
     return image.values[spot.plane, spans[0], spans[1]], areas.clip(0)
+
+
+def circle_means(image: Image, spots: Sequence[Spot], diameter_mm: float) -> Coordinates:
+    circles = (circle(image, spot, diameter_mm) for spot in spots)
+    return np.array([(values * areas).sum() / areas.sum() for values, areas in circles])
+
+
+def pooled(image: Image, spots: Sequence[Spot], diameter_mm: float) -> tuple[float, float]:
+    """Mean and standard deviation of all the voxels in the circles."""
+    circles = [circle(image, spot, diameter_mm) for spot in spots]
+    values, areas = (np.concatenate([part.ravel() for part in parts]) for parts in zip(*circles, strict=True))
+    mean = np.average(values, weights=areas)
+    return float(mean), math.sqrt(np.average((values - mean) ** 2, weights=areas))
 
 
 def _quadrant_area(y: Coordinates, x: Coordinates) -> Coordinates:

@@ -58,28 +58,32 @@ def draw_views(image: Image, result: NemaResult) -> Views:
     black = min(result.ratio, 4.0)
     top = black * result.background_mean
 
-    def around(spot: Spot, width_mm: float) -> Box:
-        return spot.column * column_mm - width_mm / 2, spot.row * row_mm - width_mm / 2, width_mm, width_mm
-
     spheres = [
-        Mark("hot" if sphere.hot else "cold", around(spot, sphere.diameter_mm), f"{sphere.diameter_mm:g}")
+        Mark("hot" if sphere.hot else "cold", around(image, spot, sphere.diameter_mm), f"{sphere.diameter_mm:g}")
         for sphere, spot in zip(result.spheres, regions.spheres, strict=True)
     ]
     central = regions.central_plane
     axis = on_plane(image, result.placement, np.zeros((1, 2)), central)[0]
-    marks = [Mark("background", around(s, BACKGROUND_DIAMETER_MM)) for s in regions.background if s.plane == central]
-    marks += [Mark("lung", around(axis, LUNG_DIAMETER_MM)), *spheres]
+    marks = [
+        Mark("background", around(image, s, BACKGROUND_DIAMETER_MM)) for s in regions.background if s.plane == central
+    ]
+    marks += [Mark("lung", around(image, axis, LUNG_DIAMETER_MM)), *spheres]
     close_ups = (
-        _view(
+        view_of(
             image.values[spot.plane] / (result.background_mean * (1.2 * result.ratio if mark.kind == "hot" else 2)),
             (row_mm, column_mm),
-            around(spot, _CLOSE_UP_MM),
+            around(image, spot, _CLOSE_UP_MM),
             [mark._replace(label="")],
         )
         for spot, mark in zip(regions.spheres, spheres, strict=True)
     )
-    whole = _view(image.values[central] / top, (row_mm, column_mm), around(axis, _BODY_WIDTH_MM), marks)
+    whole = view_of(image.values[central] / top, (row_mm, column_mm), around(image, axis, _BODY_WIDTH_MM), marks)
     return Views(whole, tuple(close_ups), _side(image, result, axis, top), black)
+
+
+def around(image: Image, spot: Spot, width_mm: float) -> Box:
+    _, row_mm, column_mm = image.voxel_mm
+    return spot.column * column_mm - width_mm / 2, spot.row * row_mm - width_mm / 2, width_mm, width_mm
 
 
 def _side(image: Image, result: NemaResult, axis: Spot, top: float) -> View:
@@ -99,10 +103,10 @@ def _side(image: Image, result: NemaResult, axis: Spot, top: float) -> View:
         marks += [slab("background", plane, column, BACKGROUND_DIAMETER_MM) for column in (min(columns), max(columns))]
     middle_mm = (planes - 1 - ends[:, 0].clip(0, planes - 1).mean()) * slice_mm
     window = axis.column * column_mm - _BODY_WIDTH_MM / 2, middle_mm - 115, _BODY_WIDTH_MM, 230.0
-    return _view(cut / top, (slice_mm, column_mm), window, marks)
+    return view_of(cut / top, (slice_mm, column_mm), window, marks)
 
 
-def _view(values: Array, pixel_mm: tuple[float, float], window: Box, marks: Sequence[Mark]) -> View:
+def view_of(values: Array, pixel_mm: tuple[float, float], window: Box, marks: Sequence[Mark]) -> View:
     """Values from 0 to 1 run from white to black."""
     size, corner = np.array(pixel_mm), np.array(window[1::-1])
     first = np.floor(corner / size).clip(0, np.array(values.shape) - 1).astype(int)

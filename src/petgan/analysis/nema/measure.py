@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +15,9 @@ from petgan.analysis.nema.circles import (
     BACKGROUND_OFFSETS_MM,
     LUNG_DIAMETER_MM,
     Regions,
-    Spot,
-    circle,
+    circle_means,
     lay_out,
+    pooled,
 )
 from petgan.analysis.nema.earl import BANDS_RATIO, Uptake, outside_bands, uptake
 from petgan.analysis.nema.spheres import Placement, locate, spheres_named
@@ -77,6 +77,11 @@ class NemaResult:
         return self.background_mean * self.ratio / (self.sphere_truth or math.nan)
 
     @property
+    def meets_earl(self) -> list[str]:
+        """The standards whose bands hold every sphere's recovery."""
+        return [name for name, outside in (self.outside_bands or {}).items() if not any(outside.values())]
+
+    @property
     def outside_bands(self) -> dict[str, dict[str, list[float]]] | None:
         """By EARL standard and measure, the diameters whose recovery is outside the band. None for another fill."""
         if all(sphere.hot for sphere in self.spheres) and BANDS_RATIO[0] <= self.ratio <= BANDS_RATIO[1]:
@@ -121,14 +126,17 @@ def analyse(
     hot = FILLS[edition] if edition else placement.hot
     edition = edition or (2018 if all(hot) else 2012)
     regions = lay_out(image, placement, LUNG_MARGINS_MM[edition], common_slice)
-    level, sd = _pooled(image, regions.background)
+    level, sd = pooled(image, regions.background, BACKGROUND_DIAMETER_MM)
     if level <= 0:
         raise PetganError("the background regions hold no activity. Check that the image shows the filled phantom.")
     spheres = []
     for diameter, is_hot, centre, spot in zip(
         SPHERE_DIAMETERS_MM, hot, placement.centres_lps_mm, regions.spheres, strict=True
     ):
-        mean, around = float(_means(image, [spot], diameter)[0]), _means(image, regions.background, diameter)
+        mean, around = (
+            float(circle_means(image, [spot], diameter)[0]),
+            circle_means(image, regions.background, diameter),
+        )
         background = float(around.mean())
         difference = mean - background if is_hot else background - mean
         measures = uptake(image, centre, diameter, level) if is_hot else Uptake()
@@ -146,7 +154,7 @@ def analyse(
                 recovery=Uptake(*(value / (sphere_truth or level * ratio) for value in measures)),
             )
         )
-    lung = tuple((100 * _means(image, regions.lung, LUNG_DIAMETER_MM) / level).tolist())
+    lung = tuple((100 * circle_means(image, regions.lung, LUNG_DIAMETER_MM) / level).tolist())
     tilt_deg = math.degrees(math.acos(min(_alignment(image, placement)[0], 1)))
     notes = (
         *placement.notes,
@@ -156,19 +164,6 @@ def analyse(
     return NemaResult(
         tuple(spheres), ratio, edition, level, sd, lung, sphere_truth, tilt_deg, placement, regions, notes
     )
-
-
-def _means(image: Image, spots: Sequence[Spot], diameter_mm: float) -> Coordinates:
-    circles = (circle(image, spot, diameter_mm) for spot in spots)
-    return np.array([(values * areas).sum() / areas.sum() for values, areas in circles])
-
-
-def _pooled(image: Image, spots: Sequence[Spot]) -> tuple[float, float]:
-    """Mean and standard deviation of all the voxels in the largest background circles."""
-    circles = [circle(image, spot, BACKGROUND_DIAMETER_MM) for spot in spots]
-    values, areas = (np.concatenate([part.ravel() for part in parts]) for parts in zip(*circles, strict=True))
-    mean = np.average(values, weights=areas)
-    return float(mean), math.sqrt(np.average((values - mean) ** 2, weights=areas))
 
 
 def _doubts_on_fill(spheres: list[Sphere], placement: Placement, ratio: float) -> Iterator[str]:

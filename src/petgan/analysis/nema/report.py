@@ -30,6 +30,7 @@ class NemaImage(Entry):
     units: str
     voxel_mm: tuple[float, ...]  # x, y and z
     facts: ImageFacts
+    post_filter_mm: float
     result: NemaResult
     views: Views
 
@@ -41,15 +42,26 @@ def labels_of(images: Sequence[NemaImage]) -> list[str]:
     return [f"{image.method}, {image.subject}" for image in images]
 
 
+def earl_filters(images: Sequence[NemaImage]) -> dict[str, dict[str, list[float]]]:
+    """By file and standard, the filters with which it is met. Files to which no band applies are left out."""
+    found: dict[str, dict[str, list[float]]] = {}
+    for image in images:
+        if image.result.outside_bands is not None:
+            met = found.setdefault(str(image.path), {standard: [] for standard in BANDS})
+            for standard in image.result.meets_earl:
+                met[standard].append(image.post_filter_mm)
+    return found
+
+
 def write_outputs(folder: Path, images: Sequence[NemaImage], settings: Mapping[str, object]) -> None:
     """The first image's figures stand at the top of the JSON, and every image's under `images`."""
     records, repeats = [_record(image) for image in images], _repeats(images)
     first = {"version": FORMAT_VERSION, "petgan": __version__, **records[0]}
-    write_json(folder / "nema.json", first | {"settings": settings, "images": records, "repeats": repeats})
+    overall = dict(settings=settings, repeats=repeats, earl_filters_mm=earl_filters(images))
+    write_json(folder / "nema.json", first | {"images": records} | overall)
     write_table(folder / "nema.csv", (row for image in images for row in image.rows(_by_region(image.result))))
-    context = dict(images=images, labels=labels_of(images), settings=settings, repeats=repeats)
     drawing = dict(diameters=SPHERE_DIAMETERS_MM, bands=BANDS, colours=COLOURS, axis_for=axis_for)
-    write_report(folder / "report.html", "nema.html", **context, **drawing)
+    write_report(folder / "report.html", "nema.html", images=images, labels=labels_of(images), **overall, **drawing)
 
 
 def _by_region(result: NemaResult) -> dict[str, dict[str, float]]:
@@ -97,6 +109,8 @@ def _record(image: NemaImage) -> dict[str, object]:
         "method": image.method,
         "units": image.units,
         "voxel_mm": image.voxel_mm,
+        "duration_s": image.facts.duration_s,
+        "post_filter_mm": image.post_filter_mm,
         "ratio": result.ratio,
         "edition": result.edition,
         "spheres": spheres,
@@ -108,6 +122,7 @@ def _record(image: NemaImage) -> dict[str, object]:
         "lung_by_slice_percent": result.lung_by_slice_percent,
         "recovery_basis": "background" if result.sphere_truth is None else "fill record",
         "outside_earl_bands": result.outside_bands,
+        "meets_earl": result.meets_earl,
         "tilt_deg": result.tilt_deg,
         "notes": result.notes,
     }

@@ -21,6 +21,7 @@ from petgan.io.atomic import check_folder, output_folder
 from petgan.io.images.registry import LabelledImage
 from petgan.io.images.suv import BQ_PER_ML
 
+MAX_FILTERS = 21
 _LIKELY_CALIBRATION_ERROR = 0.1
 
 
@@ -37,13 +38,16 @@ def analyse_nema(
     """Measure images of the NEMA body phantom, and write `nema.json`, `nema.csv` and `report.html` to `output`.
 
     Give the true sphere-to-background `ratio`, once or for each image, or else the path of a `fill` record.
-    Without `output`, nothing is written. An image that is not of this phantom raises `PetganError`.
+    Each image is measured with each of the options' filters. Without `output`, nothing is written.
     """
     if (ratio is None) == (fill is None):
         raise PetganError("Give the spheres' concentration over the background's, with either `ratio` or `fill`.")
     options, record = options or NemaOptions(), None if fill is None else read_fill(Path(fill))
     study, shared, measured = open_study(images, reading, phantom=True), None, list[NemaImage]()
     ratios = one_each("ratio", np.ravel(record.ratio if record else ratio or 0).tolist(), len(study.entries))
+    filters_mm = sorted(set(options.post_filter_mm)) or [0.0]
+    if len(filters_mm) > MAX_FILTERS:
+        raise PetganError(f"`post_filter_mm`: lists {len(filters_mm)} filters. Give at most {MAX_FILTERS}.")
     for each in ratios:
         check_fill(each, options.edition)
     if output is not None:
@@ -55,11 +59,15 @@ def analyse_nema(
     for entry, each in zip(study.entries, ratios, strict=True):
         scan = study.read(entry.path)
         with blaming(entry.path):
-            measured.append(_measure(entry, scan, each, record, shared, options, [] if measured else study.warnings))
+            placement = confirm(scan.image, shared) if shared else locate(scan.image, options.centres)
+            for filter_mm in filters_mm:
+                warnings = [] if measured else study.warnings
+                item = _measure(entry, scan, each, record, placement, options, filter_mm, warnings)
+                measured.append(replace(item, method=f"{entry.method} + {filter_mm:g} mm") if filters_mm[1:] else item)
     if output is not None:
         inputs = study.files + ([Path(fill)] if fill else [])
         with output_folder(Path(output), overwrite, record="nema.json", inputs=inputs) as folder:
-            write_outputs(folder, measured, _settings(options, fill, record))
+            write_outputs(folder, measured, _settings(options, filters_mm, fill, record))
     return measured
 
 
@@ -68,12 +76,12 @@ def _measure(
     scan: LabelledImage,
     ratio: float,
     fill: Fill | None,
-    shared: Placement | None,
+    placement: Placement,
     options: NemaOptions,
+    filter_mm: float,
     warnings: Sequence[str],
 ) -> NemaImage:
-    placement = confirm(scan.image, shared) if shared else locate(scan.image, options.centres)
-    image = smooth(scan.image, options.post_filter_mm, "reflect", sigmas=4)
+    image = smooth(scan.image, filter_mm, "reflect", sigmas=4)
     truth, doubts = _true_concentration(fill, scan) if fill else (None, [])
     result = analyse(
         image, ratio, placement, edition=options.edition, common_slice=options.common_slice, sphere_truth=truth
@@ -85,7 +93,7 @@ def _measure(
         )
     notes = *warnings, *scan.facts.notes, *cnr_caveat(entry, scan), *doubts, *result.notes
     result = replace(result, notes=notes)
-    described = image.units, image.voxel_mm[::-1], scan.facts
+    described = image.units, image.voxel_mm[::-1], scan.facts, filter_mm
     return NemaImage(entry.path, entry.subject, entry.method, *described, result, draw_views(image, result))
 
 
@@ -110,10 +118,12 @@ def _true_concentration(fill: Fill, scan: LabelledImage) -> tuple[float | None, 
     return None, [*notes, f"Recovery is relative to the measured background, because {obstacle}."]
 
 
-def _settings(options: NemaOptions, path: Path | str | None, fill: Fill | None) -> dict[str, object]:
+def _settings(
+    options: NemaOptions, filters_mm: list[float], path: Path | str | None, fill: Fill | None
+) -> dict[str, object]:
     return {
         "common_slice": options.common_slice,
-        "post_filter_mm": options.post_filter_mm,
+        "post_filter_mm": filters_mm if filters_mm[1:] else filters_mm[0],
         "given_centres_mm": sorted(map(float, options.centres or ())),
         "regions_from": options.regions_from,
         "fill": fill

@@ -22,7 +22,7 @@ from petgan.io.images.registry import read_image
 from petgan.operators.resampling import coarsened, resample
 
 REGIONS = ("caudate", "lentiform", "cerebellum", "parietal", "frontal", "temporal")  # the paper's
-# By CerebrA's labels of the right hemisphere. They lie in a layer of their own, as the putamen is part of the lentiform.
+# By CerebrA's labels of the right hemisphere. They have their own layer, as the putamen is part of the lentiform.
 _MORE_REGIONS = {
     "occipital": (6, 12, 34, 43),
     "cingulate": (8, 30, 33, 47),

@@ -17,6 +17,7 @@ from petgan.io.images.stored import UNKNOWN_UNITS, ImageFacts, StoredImage, chec
 _SAME_PLACE_MM = 0.02
 _OFF_GRID = 0.1  # of the slice spacing: what rounded positions can amount to
 _MISSING_GAP = 1.5  # times the usual gap
+_MAX_PLANES = 5000  # with the missing ones
 _FINEST_CT_MM = 0.5
 
 
@@ -28,7 +29,7 @@ def read_dicom(path: Path, series: str | None, modality: str) -> StoredImage:
     if slices[0].text("Modality") == "SEG":
         return _read_segments(path, places, heights, affine, files)
     frames, first = _frames(path, places, heights), slices[0]
-    levels = _levels(path, corners, heights, uneven=first.text("Modality") == "CT")
+    levels, gap = _levels(path, corners, heights, uneven=first.text("Modality") == "CT")
     affine[:3, 2] *= first.number("SliceThickness") or 1
     if len(levels) > 1:
         affine[:3, 2] = (corners[-1] - corners[0]) / (len(levels) - 1)
@@ -44,7 +45,8 @@ def read_dicom(path: Path, series: str | None, modality: str) -> StoredImage:
         timing.facts(),
         files,
         *times,
-        dosing=lambda n: [timing.dosing(item) for item in frames[n]],
+        dosing=lambda n: [timing.dosing(item) for item in frames[n][: 1 if gap else None]],
+        gap=gap,
     )
 
 
@@ -66,25 +68,38 @@ def _places(path: Path, slices: list[Slice]) -> tuple[list[list[Slice]], Coordin
     return [[slices[n] for n in place] for place in places], corners, affine
 
 
-def _levels(path: Path, corners: Coordinates, heights: Coordinates, uneven: bool) -> Coordinates:
-    """Where evenly spaced planes lie among the slices, as fractional indices. A CT's spacing may be `uneven`."""
+def _levels(path: Path, corners: Coordinates, heights: Coordinates, uneven: bool) -> tuple[Coordinates, str]:
+    """Where evenly spaced planes lie among the slices, as fractional indices, and in words which are missing.
+
+    A missing one's index is NaN. A CT's spacing may be `uneven`.
+    """
     index, gaps, span = np.arange(len(heights), dtype=np.float64), np.diff(heights), np.ptp(heights)
     if not span:
-        return index
+        return index, ""
     slack = _OFF_GRID * span / len(gaps)
     if np.abs(corners - corners[0] - np.outer((heights - heights[0]) / span, corners[-1] - corners[0])).max() < slack:
         if np.abs(heights - np.linspace(heights[0], heights[-1], len(heights))).max() < slack:
-            return index
+            return index, ""
         usual = np.maximum(np.r_[0, gaps[:-1]], np.r_[gaps[1:], 0]) if uneven else np.full_like(gaps, gaps.min())
         if (wide := gaps >= _MISSING_GAP * usual).any():
             at, missing = wide.argmax(), int(np.round(gaps / usual - 1)[wide].sum())
-            raise PetganError(
-                f"{path}: {'1 slice is' if missing == 1 else f'{missing} slices are'} missing: there is none between "
-                f"{heights[at]:.1f} and {heights[at + 1]:.1f} mm. Copy the whole series."
+            gap = (
+                f"{'1 slice is' if missing == 1 else f'{missing} slices are'} missing: there is none between "
+                f"{heights[at]:.1f} and {heights[at + 1]:.1f} mm."
             )
+            steps = np.r_[0, np.rint(gaps / gaps.min()).cumsum()]
+            if (
+                uneven
+                or steps[-1] > _MAX_PLANES
+                or np.abs((heights - heights[0]) * steps[-1] / span - steps).max() > _OFF_GRID
+            ):
+                raise PetganError(f"{path}: {gap} Copy the whole series.")
+            levels = np.full(int(steps[-1]) + 1, np.nan)
+            levels[steps.astype(int)] = index
+            return levels, gap
         if uneven:
             count = round(span / max(gaps.min(), _FINEST_CT_MM)) + 1
-            return np.interp(np.linspace(heights[0], heights[-1], count), heights, index)
+            return np.interp(np.linspace(heights[0], heights[-1], count), heights, index), ""
     raise PetganError(f"{path}: the slices are not evenly spaced along a line. Export them at one spacing.")
 
 
@@ -131,6 +146,10 @@ def _load(frame: list[Slice], levels: Coordinates) -> Array:
                 plane[:] = item.stored() * (slope or 1.0) + (intercept or 0)
     if np.array_equal(levels, range(len(frame))):
         return values
+    if np.isnan(levels).any():
+        whole = np.full((len(levels), *values.shape[1:]), np.nan, np.float32)
+        whole[np.isfinite(levels)] = values
+        return whole
     below = np.minimum(levels.astype(int), len(frame) - 2)
     return values[below] + np.diff(values, axis=0)[below] * (levels - below).astype(np.float32)[:, None, None]
 

@@ -84,7 +84,7 @@ class Slice:
 
 def find_series(path: Path, series: str | None, modality: str) -> list[Slice]:
     """The series in a folder, or the one to which a file belongs. Among several, a lone one of `modality` is taken."""
-    return _choose(path, _gather(path), series, modality)
+    return _choose(path, all_series(path), series, modality)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -115,7 +115,7 @@ def _slices(file: Path) -> list[Slice]:
         return [Slice(file, header, n) for n in range(int(header.get("NumberOfFrames") or 1))]
 
 
-def _gather(path: Path) -> list[list[Slice]]:
+def all_series(path: Path) -> list[list[Slice]]:
     """Slices by series, with second copies of a file left out."""
     own = _slices(path)
     files = _files(path) if path.is_dir() else sorted(path.parent.iterdir()) if len(own) == 1 else [path]

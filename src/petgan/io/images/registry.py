@@ -76,16 +76,17 @@ def read_labelled(
     suv: bool = False,
     modality: str = "PT",
     missing: float = 0.0,
+    gaps: bool = False,
 ) -> LabelledImage:
     """Read any of `FORMATS`, a DICOM folder (or one file of a series) or a petgan output folder.
 
     An image with several frames is refused unless `frame` is a number from 1, or "mean" for the mean over time.
     In a folder of several DICOM series, `series` picks by number, description or UID, or else a lone one of `modality`
     is taken. `suv` converts to body-weight SUV, or refuses with the reason. CT comes in units of "HU".
-    Voxels that hold no finite number become `missing`.
+    Voxels that hold no finite number become `missing`, and with `gaps` so do a DICOM series' missing slices.
     """
     path, choice = Path(path), str(frame).strip().lower()
-    stored, notes = open_image(path, series, modality), list[str]()
+    stored, notes = open_image(path, series, modality, gaps), list[str]()
     frames = frames_of(path, stored, suv, missing, notes)
     count, durations_s = len(frames), frames.durations_s
     if count > 1 and choice == ALL_FRAMES:
@@ -112,7 +113,7 @@ def read_series(path: Path | str, *, series: str | None = None, suv: bool = Fals
 
 def read_facts(path: Path, series: str | None = None) -> ImageFacts:
     """From the headers alone."""
-    return open_image(path, series).facts
+    return open_image(path, series, gaps=True).facts
 
 
 def read_names(path: Path, series: str | None = None) -> tuple[str, str]:
@@ -126,7 +127,7 @@ def is_image(path: Path) -> bool:
     return path.is_dir() or path.name.lower().endswith(suffixes) or (path.is_file() and _is_analyze(path))
 
 
-def open_image(path: Path, series: str | None = None, modality: str = "PT") -> StoredImage:
+def open_image(path: Path, series: str | None = None, modality: str = "PT", gaps: bool = False) -> StoredImage:
     if not path.exists():
         raise PetganError(f"{path}: no such file or folder. Check the name.")
     if (path / _RESULT).is_file():
@@ -143,6 +144,10 @@ def open_image(path: Path, series: str | None = None, modality: str = "PT") -> S
         stored: StoredImage = read(path, series, modality)
     if not np.isfinite(stored.affine_lps).all() or abs(np.linalg.det(stored.affine_lps)) < 1e-9:
         raise PetganError(f"{path}: its voxel size or orientation is zero or not a number. Export the image again.")
+    if stored.gap:
+        if not gaps:
+            raise PetganError(f"{path}: {stored.gap} Copy the whole series.")
+        stored = replace(stored, facts=replace(stored.facts, notes=(*stored.facts.notes, stored.gap)))
     if not stored.facts.oriented:
         note = "The file does not settle its orientation: left and right may be exchanged."
         return replace(stored, facts=replace(stored.facts, notes=(*stored.facts.notes, note)))
@@ -170,7 +175,9 @@ def frames_of(
             values = values * np.array(factors, np.float32)[:, None, None]
         if not (valid := np.isfinite(values)).all():
             fate = "left out" if np.isnan(missing) else f"read as {missing:g}"
-            said.append(f"{values.size - valid.sum():,} voxels that hold no finite number were {fate}.")
+            said.extend(
+                [f"{values.size - valid.sum():,} voxels that hold no finite number were {fate}."] * (not stored.gap)
+            )
             values = np.where(valid, values, np.float32(missing))
         return ascending(Image(values, stored.affine_lps, "SUV" if suv else stored.units))
 

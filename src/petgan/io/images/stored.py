@@ -63,6 +63,7 @@ class StoredImage:
     durations_s: tuple[float, ...] | None = None
     dosing: Callable[[int], Sequence[Dosing]] = lambda frame: [Dosing()]  # for the whole frame, or for each plane
     segments: Mapping[int, str] = field(default_factory=dict)  # of a segmentation, whose layers are the frames
+    gap: str = ""  # which slices are missing; they load as NaN
 
 
 def known_units(text: str) -> str:
