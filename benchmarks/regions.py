@@ -1,6 +1,6 @@
 """How well `stats roi` places its regions: on a real FDG image that is moved or dimmed, and on BrainWeb's anatomy.
 
-python benchmarks/regions.py --fdg FDG_IN_MNI_SPACE.nii.gz --brainweb FOLDER
+python benchmarks/regions.py --fdg FDG_IN_MNI_SPACE.nii.gz --brainweb FOLDER --tracers FOLDER
 """
 
 import argparse
@@ -17,11 +17,18 @@ from petgan.analysis.regions.measure import BACKGROUND, measure, place
 from petgan.analysis.regions.registration import find_head, register
 from petgan.core.image import Image
 from petgan.io.images.registry import read_image
-from petgan.operators.resampling import resample, resample_like
+from petgan.operators.resampling import coarsened, resample, resample_like
 
 SHAPE, VOXEL_MM = (100, 120, 120), 2.05
 MIDDLE_LPS_MM = np.array([0, 18, 10])
 LOBES = ("frontal", "parietal", "temporal", "cerebellum")
+# By BrainWeb's tissues: none, fluid, grey, white, fat, muscle, skin, skull, vessels, connective, dura and marrow.
+TRACERS = {
+    "amyloid, negative": (0, 0, 0.5, 1, 0.3, 0.4, 0.4, 0.1, 0.4, 0.3, 0.3, 0.4),
+    "amyloid, positive": (0, 0, 1.1, 1, 0.3, 0.4, 0.4, 0.1, 0.4, 0.3, 0.3, 0.4),
+    "tau, off target": (0, 0.1, 0.6, 0.55, 0.4, 0.4, 0.4, 0.9, 0.5, 0.4, 1.5, 1.2),
+    "striatal": (0, 0, 1, 0.8, 0.3, 0.4, 0.4, 0.1, 0.4, 0.3, 0.3, 0.4),
+}
 
 
 def scanned(image, angles_deg):
@@ -69,12 +76,33 @@ def purity(folder):
         print(f"{path.name}: the background is {means(noisy, white)[BACKGROUND]:.0%} white matter")
 
 
+def tracers(folder):
+    """The striatum is the grey matter in and beside the atlas's."""
+    for path in sorted(folder.glob("*.nii*")):
+        tissue = read_image(path)
+        tissue = Image(tissue.values[::2, ::2, ::2].astype(int), tissue.affine_lps * (2, 2, 2, 1))
+        atlas = resample_like(atlas_labels().layers[0], tissue, labels=True).values
+        striatum = ndimage.binary_dilation(np.isin(atlas, (1, 2)), iterations=2) & (tissue.values == 2)
+        for name, levels in TRACERS.items():
+            values = np.float32(levels)[tissue.values]
+            values[striatum] *= 6 if name == "striatal" else 1
+            head, found = coarsened(smooth(replace(tissue, values=values), 5.0), 2.0), []
+            for seed, angles in enumerate([(0, 0, 0), (15, -8, 20)]):
+                image = scanned(head, angles)
+                counts = np.random.default_rng(seed).poisson(20 * image.values.clip(0))
+                found.append(np.array(list(means(replace(image, values=np.float32(counts)), image).values())))
+            print(f"{path.name}, {name}: rotation changes a mean by {np.abs(found[1] / found[0] - 1).max():.1%}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fdg", type=Path, help="an FDG image in MNI space")
     parser.add_argument("--brainweb", type=Path, help="a folder of BrainWeb label maps, as NIfTI")
+    parser.add_argument("--tracers", type=Path, help="such a folder, to try four other tracers on")
     arguments = parser.parse_args()
     if arguments.fdg:
         stability(read_image(arguments.fdg))
     if arguments.brainweb:
         purity(arguments.brainweb)
+    if arguments.tracers:
+        tracers(arguments.tracers)

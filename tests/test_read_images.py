@@ -141,7 +141,7 @@ def test_one_of_several_series_is_chosen(tmp_path):
 def test_a_missing_slice_is_reported(tmp_path):
     files = write_series(tmp_path, NumberOfSlices=5)
     files[0].unlink()
-    assert "4 adjacent slices of the series' 5" in read_labelled(tmp_path).facts.notes[0]
+    assert "4 slices of the series' 5" in read_labelled(tmp_path).facts.notes[0]
     files[2].unlink()
     with pytest.raises(PetganError, match=r"1 slice is missing.*between -36\.0 and -28\.0 mm"):
         read_image(tmp_path)

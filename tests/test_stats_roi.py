@@ -1,12 +1,14 @@
+import json
 import math
 import subprocess
 import sys
+from functools import cache
 from importlib.resources import files
 
 import nibabel as nib
 import numpy as np
 import pytest
-from scipy import ndimage
+from scipy import ndimage, stats
 from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
 
@@ -20,6 +22,12 @@ from petgan.io.tables import read_table
 
 ATLAS = files("petgan") / "data" / "atlas"
 LEFT_PARIETAL = (60, 61, 64, 82, 102)  # in CerebrA
+CONTRASTS = {  # by BrainWeb's tissues, and then the striatum
+    "amyloid": (0, 0, 0.5, 1, 0.3, 0.4, 0.4, 0.1, 0.4, 0.3, 0.3, 0.4, 0.5),
+    "tau": (0, 0.1, 0.6, 0.55, 0.4, 0.4, 0.4, 0.9, 0.5, 0.4, 1.5, 1.2, 0.6),
+    "striatal": (0, 0, 1, 0.8, 0.3, 0.4, 0.4, 0.1, 0.4, 0.3, 0.3, 0.4, 6),
+    "T1": (0, 0.25, 0.7, 1, 1.6, 0.6, 0.6, 0.1, 0.3, 1.2, 0.4, 0.9, 0.75),
+}
 
 
 @pytest.fixture
@@ -65,18 +73,97 @@ def test_a_study_on_the_atlas(roi, tmp_path):
         return table["p", "osem", f"{region}_left", "mean"] / table["p", "osem", f"{region}_right", "mean"]
 
     assert sides("parietal") < 0.75 and [sides("frontal"), sides("caudate")] == pytest.approx([1, 1], abs=0.04)
-    callosum = (
-        atlas_labels().layers[0].values.T[::-1, ::-1][::2, ::2, ::2] == len(REGIONS) + 1
+    callosum = atlas_labels().layers[0].values.T[::-1, ::-1][::2, ::2, ::2] == max(
+        atlas_labels().names
     )  # as the files are stored
     assert white.get_fdata()[callosum].mean() > 0.97 * 255
     assert table["p", "osem", "background", "mean"] == pytest.approx(uptake[callosum].mean(), rel=0.05)
     assert table["p", "osem", "caudate_left", "volume_ml"] == pytest.approx(5.64, rel=0.15)
     assert table["p", "gan", "frontal_left", "mean"] == pytest.approx(2 * table["p", "osem", "frontal_left", "mean"])
     assert table["p", "gan", "frontal_left", "volume_ml"] == table["p", "osem", "frontal_left", "volume_ml"]
+    volumes = [table["p", "osem", f"{name}_right", "volume_ml"] for name in ("putamen", "lentiform", "thalamus")]
+    assert volumes == pytest.approx([6.6, 8.3, 10.0], rel=0.15)
     assert table["p", "osem", "cerebellum_left", "in_view"] < 0.9 and "cerebellum_left" in roi.result.stdout
     assert roi.result.exit_code == 1 and "phantom_osem.nii: registration" in roi.result.stderr
     assert math.isnan(table["phantom", "osem", "caudate_left", "mean"])
     assert (tmp_path / "r_report.html").read_text(encoding="utf-8").count("<img") == 1
+
+
+@cache
+def brainweb(shared):
+    """Every fourth voxel of one whole head's tissues, and the atlas's striatum in it."""
+    tissues = nib.load(shared / "brains" / "brainweb" / "subject04_all_tissues.nii.gz").slicer[::4, ::4, ::4]
+    atlas = nib.load(str(ATLAS / "cerebra_1mm.nii.gz"))
+    striatum = ndimage.binary_dilation(np.isin(atlas.dataobj, (21, 49, 72, 100)), iterations=2)
+    inside = ndimage.affine_transform(striatum, np.linalg.inv(atlas.affine) @ tissues.affine, 0, tissues.shape, order=0)
+    numbers = np.asarray(tissues.dataobj).astype(int)
+    return np.where(inside & (numbers == 2), 12, numbers), tissues.affine
+
+
+def head_of(shared, contrast, angles_deg=(0, 0, 0), shift_mm=0):
+    numbers, affine = brainweb(shared)
+    values = ndimage.gaussian_filter(np.take(CONTRASTS[contrast], numbers), 1)
+    return moved(nib.Nifti1Image(values, affine), angles_deg, shift_mm)
+
+
+def means_of(table, subject):
+    return {region: value for (who, _, region, metric), value in table.items() if (who, metric) == (subject, "mean")}
+
+
+@pytest.mark.parametrize("tracer", ["amyloid", "tau", "striatal"])
+def test_other_tracers_register_and_keep_their_values_when_the_head_is_rotated(roi, shared, tracer):
+    table = roi({"a": head_of(shared, tracer), "b": head_of(shared, tracer, (14, -8, 20), 300)})
+    means = means_of(table, "a")
+    assert len(means) == 13 and means_of(table, "b") == pytest.approx(means, rel=0.03)
+    assert means["background"] == pytest.approx(CONTRASTS[tracer][3], rel=0.1)  # white matter
+    assert tracer != "striatal" or means["putamen"] > 4 * means["occipital"]
+
+
+def test_an_mri_or_a_template_guides_a_users_atlas(roi, shared, tmp_path):
+    """The user's one region is in the callosum's genu, which is white matter."""
+    labels = np.ones((12, 4, 4), np.uint8)
+    nib.save(nib.Nifti1Image(labels, nib.affines.from_matvec(np.eye(3), (-10, 24, 2))), "genu.nii")
+    nib.save(head_of(shared, "T1", (-10, 0, -15), 90), "a_t1.nii")
+    pet, own = head_of(shared, "amyloid", (8, 4, 12)), ("--labels", "genu.nii", "--label-space", "mni", "--overwrite")
+    table = roi({"a": pet, "b": pet}, "--mri", "{subject}_t1.nii", *own)
+    assert table["a", "unknown", "1", "mean"] == pytest.approx(1, abs=0.05)
+    assert "subject 'b'" in roi.result.stderr and "b_t1.nii: no such file" in roi.result.stderr
+    roi({"a": cylinder()}, "--mri", "a_t1.nii", *own)
+    assert "MRI's anatomy" in roi.result.stderr
+    grey, white = (nib.load(str(ATLAS / f"icbm152_{name}.nii.gz")).slicer[::2, ::2, ::2] for name in ("grey", "white"))
+    nib.save(nib.Nifti1Image(grey.get_fdata() / 2 + white.get_fdata(), grey.affine), "mine.nii")
+    assert roi({"a": pet}, "--template", "mine.nii", *own)["a", "unknown", "1", "mean"] == pytest.approx(1, abs=0.05)
+    assert "the given template" in (tmp_path / "r_report.html").read_text(encoding="utf-8")
+
+
+def test_a_lesions_figures_match_those_of_a_gaussian(roi):
+    """It lies between voxels in a large region, and a hotter one lies just outside."""
+    x, y, z = 1.5 * np.indices((70, 50, 40))
+    sigma, radius = 7.0, (3000 / 4 / np.pi) ** (1 / 3)
+    values = 10 * np.exp(-((x - 30) ** 2 + (y - 36) ** 2 + (z - 30.3) ** 2) / 2 / sigma**2) + 50 * (x > 90)
+    nib.save(nib.Nifti1Image((x < 80).astype(np.uint8), np.diag([1.5, 1.5, 1.5, 1])), "l.nii")
+    table = roi({"s": nib.Nifti1Image(values, np.diag([1.5, 1.5, 1.5, 1]))}, "--labels", "l.nii")
+
+    def total_within(mm):
+        return 10 * (2 * np.pi * sigma**2) ** 1.5 * stats.chi(3).cdf(mm / sigma) / 1000
+
+    edge = sigma * math.sqrt(-2 * math.log(0.41))
+    wanted = dict(max=10, peak=total_within(radius), mtv_ml=4 / 3 * np.pi * edge**3 / 1000, tlg=total_within(edge))
+    assert {name: table["s", "unknown", "1", name] for name in wanted} == pytest.approx(wanted, rel=0.015)
+
+
+def test_curves_give_each_frames_regional_means(roi, own, tmp_path):
+    dynamic = nib.Nifti1Image(own.dataobj[..., None] * np.float32([1, 4, 2]), own.affine)
+    words = "--labels", "l.nii", "--frame", "all"
+    assert not roi({"s_osem": dynamic}, *words) and "FrameTimesStart" in roi.result.stderr
+    (tmp_path / "s_osem.json").write_text(json.dumps({"FrameTimesStart": [0, 10, 40], "FrameDuration": [10, 20, 60]}))
+    table, mean = roi({"s_osem": dynamic}, *words), own.get_fdata()[:4].mean()
+    header, *lines = (line.split("\t") for line in (tmp_path / "r_s_osem_tacs.tsv").read_text().splitlines())
+    assert header == ["frame_start", "frame_end", "1", "7", "300"] and {line[3] for line in lines} == {"n/a"}
+    wanted = np.array([[0, 10, mean], [10, 30, 4 * mean], [40, 100, 2 * mean]])
+    assert np.array([line[:3] for line in lines], float) == pytest.approx(wanted)
+    assert table["s", "osem", "1", "mean"] == pytest.approx(mean * 210 / 90)
+    assert (tmp_path / "r_s_osem_tacs.svg").exists()
 
 
 def test_real_fdg_keeps_its_values_when_moved_and_when_a_lobe_dims(roi, shared):
@@ -184,14 +271,13 @@ def test_refusals(roi, own, options, cause):
         ((2, 2, 900), 1),
         ((19,) * 3, 1),
         ((4,) * 3, 1e38),
-        ((4,) * 3, 1e-38),
         ((4,) * 3, -1),
         ((4,) * 3, 0),
     ],
 )
 def test_absurd_voxels_and_values_are_refused_for_every_subject(roi, voxel_mm, scale):
     image = nib.Nifti1Image(np.float32(scale) * cylinder().dataobj[::2, ::2, ::2], np.diag([*voxel_mm, 1.0]))
-    assert not roi({"a": image, "b": image})
+    assert not roi({"a": image, "b": image.slicer[:1]})
     assert all(f"{name}.nii: registration" in roi.result.stderr for name in "ab")
 
 

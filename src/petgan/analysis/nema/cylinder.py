@@ -35,6 +35,7 @@ END_MARGIN_MM = 15.0
 _DIAMETER_RANGE_MM = (25.0, 500.0)
 _MAX_OVALITY = 1.12  # long axis over short; the NEMA body phantom's is 1.3
 _MIN_FILL = 0.93  # the area over that of a solid disc with the same moments
+_MAX_CUT = 0.4  # how much of its width may lie on the image's border
 _MAX_TAPER = 0.06  # of the diameter, among the planes that are measured
 _PHANTOM_KG = 30.0  # a header's larger weight is not the water's
 _PLACES = {"centre": (0, 0), "anterior": (-1, 0), "posterior": (1, 0), "right": (0, -1), "left": (0, 1)}
@@ -171,11 +172,13 @@ def _find(image: Image) -> tuple[list[Spot], float]:
 
 
 def _section(image: Image, parts: Coordinates) -> tuple[float, ...]:
-    """Row, column, diameter, ovality and fill of the largest part of a plane."""
+    """Row, column, diameter, ovality and fill of the largest part of a plane. One that is cut has no fill."""
     index, pixel_mm = np.argwhere(parts == np.bincount(parts[parts > 0]).argmax()), np.array(image.voxel_mm[1:])
     moments = np.linalg.eigvalsh(np.cov((index * pixel_mm).T, ddof=0) + np.diag(pixel_mm**2 / 12))
     area = len(index) * pixel_mm.prod()
-    shape = math.sqrt(moments[1] / moments[0]), area / (4 * math.pi * math.sqrt(moments.prod()))
+    cut_mm = ((index == 0) | (index == np.array(parts.shape) - 1)).sum(axis=0) @ pixel_mm[::-1]
+    whole = cut_mm < _MAX_CUT * math.sqrt(area)
+    shape = math.sqrt(moments[1] / moments[0]), whole * area / (4 * math.pi * math.sqrt(moments.prod()))
     return *index.mean(axis=0), 2 * math.sqrt(area / math.pi), *shape
 
 

@@ -24,7 +24,7 @@ from petgan.operators.resampling import coarsened, cropped, resample_like
 
 MIN_MATCH = 0.5
 MIN_MRI_MATCH = 0.35  # of a PET with the anatomy that its MRI gives; it need not resemble any contrast
-SURE_MATCH = 0.75  # no other contrast need be tried
+SURE_MATCH = 0.6  # no other contrast need be tried, unless it fits the same pose better
 HEAD_FWHM_MM = 6.0
 BRIGHTEST = 1.8  # of a head whose brain is near 1, so that no hot spot rules the fit
 MIN_IN_VIEW = 0.25
@@ -202,12 +202,18 @@ def carried_over(registration: Registration, mri: Head, pet: Head, template: Tem
 
 
 def _best_pose(head: Head, template: Template) -> tuple[Coordinates, str]:
-    """And the contrast that gives it."""
-    poses = []
-    for name, levels in template.contrasts.items():
-        poses.append((*_find_pose(head, template, template.uptake(levels)), name))
-        if poses[-1][0] >= SURE_MATCH:
+    """And the contrast that gives it. Each pose that is found shows which contrast to try next."""
+    uptakes = {name: template.uptake(levels) for name, levels in template.contrasts.items()}
+    untried, poses = list(uptakes), []
+    while untried:
+        name = untried.pop(0)
+        match, affine = _find_pose(head, template, uptakes[name])
+        poses.append((match, affine, name))
+        seen = template.view(head.image, affine)
+        rivals = {other: _match(seen, uptakes[other], template) for other in untried}
+        if match >= max([SURE_MATCH, *rivals.values()]):
             break
+        untried.sort(key=rivals.__getitem__, reverse=True)
     return max(poses, key=lambda pose: pose[0])[1:]
 
 

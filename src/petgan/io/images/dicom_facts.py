@@ -156,7 +156,7 @@ class Timing:
         first, reference, slices = self.first, self.reference, len(self.frames[0])
         notes = ["The header says that the image is not corrected for attenuation."] * _lacks_attenuation(first)
         if slices < (expected := first.number("NumberOfSlices") or 0):
-            notes.append(f"The folder holds {slices} adjacent slices of the series' {expected:.0f}.")
+            notes.append(f"The folder holds {slices} slices of the series' {expected:.0f}.")
 
         def joined(*keywords: str) -> str | None:
             return " ".join(filter(None, map(first.text, keywords))) or None
