@@ -122,7 +122,7 @@ def test_other_tracers_register_and_keep_their_values_when_the_head_is_rotated(r
 def test_an_mri_or_a_template_guides_a_users_atlas(roi, shared, tmp_path):
     """The user's one region is in the callosum's genu, which is white matter."""
     labels = np.ones((12, 4, 4), np.uint8)
-    nib.save(nib.Nifti1Image(labels, nib.affines.from_matvec(np.eye(3), (-10, 24, 2))), "genu.nii")
+    nib.save(nib.Nifti1Image(labels, nib.affines.from_matvec(np.eye(3), (-5, 26, 2))), "genu.nii")
     nib.save(head_of(shared, "T1", (-10, 0, -15), 90), "a_t1.nii")
     pet, own = head_of(shared, "amyloid", (8, 4, 12)), ("--labels", "genu.nii", "--label-space", "mni", "--overwrite")
     table = roi({"a": pet, "b": pet}, "--mri", "{subject}_t1.nii", *own)
