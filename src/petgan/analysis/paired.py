@@ -330,7 +330,8 @@ def compare_methods(
 def _plot(folder: Path, number: int, family: Family, values: Values) -> tuple[str, str]:
     """Save the plots of the values and of their agreement, and return them for the report."""
     metric, regions, reference = family.metric, family.regions[:MAX_PANELS], family.tested[0].reference
-    name, pairs = f"{number:02}_{re.sub(r'[^A-Za-z0-9]+', '_', metric)[:40]}.png", defaultdict(dict)
+    pairs: dict[str, dict[str, Coordinates]] = defaultdict(dict)
+    name = f"{number:02}_{re.sub(r'[^A-Za-z0-9]+', '_', metric)[:40]}.png"
     for c in family.tested:
         if c.region in regions:
             by_method = values[metric, c.region]

@@ -60,8 +60,8 @@ def plot_agreement(pairs: Mapping[str, Mapping[str, Coordinates]], metric: str, 
 def plot_curves(times_s: Coordinates, means: Mapping[str, Coordinates], units: str) -> Figure:
     figure = Figure((9, 3.8), layout="constrained")
     axes, names = figure.add_subplot(xlabel="Time, min", ylabel=f"Mean, {_short(units, 30)}"), list(means)[:_MAX_CURVES]
-    styles = [dict(color=_colour(n), linestyle=("-", "--", ":", "-.")[n // len(COLOURS)]) for n in range(len(names))]
-    lines = [axes.plot(times_s / 60, means[name], marker=".", **s)[0] for name, s in zip(names, styles, strict=True)]
+    axes.set_prop_cycle(color=COLOURS * 4, linestyle=[style for style in ("-", "--", ":", "-.") for _ in COLOURS])
+    lines = [axes.plot(times_s / 60, means[name], marker=".")[0] for name in names]
     title = f"First {len(names)} of {len(means)}" if len(names) < len(means) else None
     labels, columns = [_short(name, 24) for name in names], 1 + len(names) // 18
     figure.legend(lines, labels, loc="outside right upper", ncols=columns, frameon=False, title=title)

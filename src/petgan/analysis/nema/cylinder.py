@@ -155,7 +155,7 @@ def _find(image: Image) -> tuple[list[Spot], float]:
     # An end is in view where a plane beyond it is empty. Slices that were left out of an export are no end.
     margin, planes = END_MARGIN_MM / image.voxel_mm[0], np.flatnonzero(present)
     low = filled[0] - 0.5 + margin if planes[0] < filled[0] else 0
-    high = filled[-1] + 0.5 - margin if planes[-1] > filled[-1] else len(present)
+    high = filled[-1] + 0.5 - margin if planes[-1] > filled[-1] else len(values)
     inner = [plane for plane in filled if low <= plane <= high]
     if not inner:
         raise _refusal(f"it is under {2 * END_MARGIN_MM:g} mm long")

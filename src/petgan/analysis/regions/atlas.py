@@ -77,8 +77,9 @@ def atlas_labels(sides: bool = False) -> Labels:
     cerebra, more = _cerebra(), np.zeros(256, np.uint8)
     for number, labels in enumerate(_MORE_REGIONS.values(), start=len(REGIONS)):
         more[np.add(labels, _LEFT)], more[list(labels)] = 2 * number + 1, 2 * number + 2
+    lookups: list[np.ndarray] = [_sided_regions(), more]
     numbers = cerebra.values.astype(np.uint8, copy=False)
-    first, second = (np.take(lookup if sides else (lookup + 1) // 2, numbers) for lookup in (_sided_regions(), more))
+    first, second = (np.take(lookup if sides else (lookup + 1) // 2, numbers) for lookup in lookups)
     names = [
         region + side for region in (*REGIONS, *_MORE_REGIONS) for side in (("_left", "_right") if sides else [""])
     ]

@@ -95,7 +95,9 @@ def in_voxels(image: Image, region: Region) -> Region:
     shape = tuple(np.ptp(index, axis=1) + 1)
     volumes = np.bincount(np.ravel_multi_index(tuple(index - corner), shape), region.volumes_ml[seen])
     (filled,) = np.nonzero(volumes)
-    return Region(transform(image.affine_lps, (np.unravel_index(filled, shape) + corner)[::-1]), volumes[filled])
+    return Region(
+        transform(image.affine_lps, (np.unravel_index(filled, shape) + corner)[::-1]), volumes[filled].astype(float)
+    )
 
 
 def mean_in(image: Image, region: Region) -> float:

@@ -23,7 +23,7 @@ from petgan.core.image import Image
 from petgan.operators.resampling import coarsened, cropped, resample_like
 
 MIN_MATCH = 0.5
-MIN_MRI_MATCH = 0.35  # of a PET with the anatomy that its MRI gives; it need not resemble any contrast
+MIN_MRI_MATCH = 0.35  # lower, as it only confirms that the PET shows a brain there
 SURE_MATCH = 0.6  # no other contrast need be tried, unless it fits the same pose better
 HEAD_FWHM_MM = 6.0
 BRIGHTEST = 1.8  # of a head whose brain is near 1, so that no hot spot rules the fit
@@ -192,9 +192,10 @@ def carried_over(registration: Registration, mri: Head, pet: Head, template: Tem
     for start in starts:
         affine = _fit(pet.image, mri.image, mask, start, sitk.Euler3DTransform(), mutual=True) @ registration.affine
         seen = template.view(pet.image, affine)
-        if np.isfinite(seen[template.brain]).mean() >= MIN_IN_VIEW and np.nansum(seen[template.surroundings]) > 0:
-            expected = _imitate(seen, template, next(iter(template.contrasts.values())))
-            fits.append((_match(seen, expected, template), affine))
+        if np.isfinite(seen[template.brain]).mean() >= MIN_IN_VIEW:
+            fits += [
+                (_match(seen, template.uptake(levels), template), affine) for levels in template.contrasts.values()
+            ]
     match, affine = max(fits, key=lambda fit: fit[0], default=(0.0, np.eye(4)))
     if not match >= MIN_MRI_MATCH:
         raise RegistrationError(f"its correlation with the MRI's anatomy is {match:.2f}, under {MIN_MRI_MATCH}")

@@ -132,7 +132,7 @@ def _template(study: Study, path: Path | None) -> Template:
 
 def _write_curves(table: Path, sections: Sequence[_Section]) -> tuple[list[str], dict[Entry, str]]:
     """The files' names, and each image's plot."""
-    files, plots = [], {}
+    files, plots = list[str](), {}
     for section in sections:
         for entry, curves in section.curves.items():
             from petgan.analysis.plots import plot_curves
