@@ -31,7 +31,7 @@ from petgan.core.image import to_patient
 from petgan.core.sinogram import QUANTITATIVE, Correction
 from petgan.corrections.scan import LoadOptions, load_scan
 from petgan.io.scans.registry import describe
-from petgan.recon.beds import stitch_beds
+from petgan.recon.beds import plane_sensitivity, stitch_beds
 
 EXACT = STACK.project([BODY, *SPOTS])
 WATER = [(BODY[0], BODY[1], 0.0096), ((35, -30, 10), 20, 0.005)]
@@ -348,11 +348,12 @@ def test_beds_are_stitched_by_position_and_sensitivity(tmp_path, position, sign)
     volumes = [
         fbp(replace(each, info=replace(each.info, patient_position="HFS")), 48, 2.0).values[::-1] for each in beds
     ]
-    volume, info = stitch_beds(volumes, beds)
+    placing = [bed.info for bed in beds], [plane_sensitivity(bed) for bed in beds], beds[0].geometry.plane_mm
+    volume, info = stitch_beds(volumes, *placing)
     wanted = (30 * sign, -20, sign * (step_mm / 2 - middle_mm))
     assert centroid(to_patient(volume, 2.0, 2.027, info), wanted, 1) == pytest.approx(wanted, abs=0.3)
     assert (len(volume), Correction.SCATTER in info.corrections) == (61, True)
-    profile = stitch_beds([np.full((39, 1, 1), level, "f4") for level in (0, 1)], beds)[0].ravel()
+    profile = stitch_beds([np.full((39, 1, 1), level, "f4") for level in (0, 1)], *placing)[0].ravel()
     assert profile[[0, 21, 40, 60]] == pytest.approx([0, 0, 1, 1])
     assert np.diff(profile).max() < 0.07
 

@@ -18,6 +18,8 @@ from .corrections.scan import load_scan as load_scan
 from .corrections.scan import open_scan as open_scan
 from .corrections.settings import CorrectionOptions as CorrectionOptions
 from .corrections.settings import Turn as Turn
+from .io.cohort import Outcome as Outcome
+from .io.cohort import Status as Status
 from .io.images.registry import read_image as read_image
 from .io.images.registry import read_series as read_series
 from .io.scans.options import LoadOptions as LoadOptions
@@ -43,8 +45,6 @@ from .workflows.convert import reorganise_scan as reorganise_scan
 from .workflows.demo import demo as demo
 from .workflows.reconstruct import reconstruct as reconstruct
 from .workflows.reconstruct_options import ReconstructOptions as ReconstructOptions
-from .io.cohort import Outcome as Outcome
-from .io.cohort import Status as Status
 from .workflows.result import Result as Result
 
 __version__: str

@@ -5,17 +5,17 @@ In every bin, `mean = product of factors * line integral + sum of additive terms
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
-from petgan.core.geometry import Array
+from petgan.core.geometry import Array, SinogramGeometry
 from petgan.core.scanners import Scanner
 from petgan.core.segments import Layout, Reader, Segment
-from petgan.core.sinogram import ScanInfo, Statistics, Totals
+from petgan.core.sinogram import Correction, ScanInfo, Statistics, Totals
 
 # Terms are named by their `Correction`, or else by one of these.
 KEPT, SCALE, BACKGROUND = "kept fraction", "scale", "randoms and scatter"
@@ -42,7 +42,7 @@ class Product:
     parts: tuple[Reader, ...]
 
     def __call__(self, segment: Segment) -> Array:
-        return reduce(np.multiply, (part(segment) for part in self.parts))
+        return reduce(np.multiply, sorted((part(segment) for part in self.parts), key=np.size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,12 @@ class Summable:
 
     def __call__(self, segment: Segment) -> Array:
         return self.read(segment)
+
+
+def parts_of(readers: Iterable[Reader]) -> Iterator[Reader]:
+    """The readers, with each product taken apart."""
+    for read in readers:
+        yield from parts_of(read.parts) if isinstance(read, Product) else [read]
 
 
 def direct_sum(layout: Layout, read: Reader) -> Array:
@@ -99,6 +105,27 @@ class ProjectionData:
     additive: Mapping[str, Additive] = field(default_factory=dict)
     mu_map: AttenuationMap | None = None
     totals: Callable[[], Totals] | None = None
+    count_size: float = 1.0  # what one count adds to `prompts`: their variance over their mean
+
+    @property
+    def geometry(self) -> SinogramGeometry:
+        return self.layout.geometry
+
+    @property
+    def needs_volume(self) -> bool:
+        """Whether these are counts of which a 2D stack would lose something."""
+        return bool(self.events and (self.layout.is_3d or self.layout.tof))
+
+    @property
+    def kind(self) -> str:
+        """As a reconstruction of all these data is called."""
+        return ("3D" if self.layout.is_3d else "2D") + " TOF" * bool(self.layout.tof)
+
+    @property
+    def detection(self) -> tuple[Reader, ...]:
+        """The parts of all factors but an attenuation that `mu_map` gives better."""
+        mapped = {Correction.ATTENUATION} if self.mu_map else set()
+        return tuple(parts_of(read for kind, read in self.factors.items() if kind not in mapped))
 
     def scaled(self, factor: float, name: str) -> ProjectionData:
         """With a constant factor called `name`, which makes the image `factor` times as large."""

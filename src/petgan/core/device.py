@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import re
 from typing import Any
 
@@ -22,6 +24,11 @@ def device_name(text: str) -> str:
 def device_option() -> Any:
     """The field `device` of an `Options` class."""
     return option("auto", "--device", HELP, "DEVICE", parse=device_name)
+
+
+def memory_bytes() -> float:
+    """Of the whole machine. Where the system does not say, there is no limit."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
 def choose_device(name: str = "auto") -> str:

@@ -36,6 +36,19 @@ class Statistics(StrEnum):
 
 
 @dataclass(frozen=True)
+class ScatterFit:
+    """A scatter estimate, and how it meets the data in one view, summed over the planes."""
+
+    fraction: float  # of the prompts that are not randoms
+    scale: float  # of the simulation, which has no free constant: near 1
+    scale_error: float
+    s_mm: tuple[float, ...]
+    measured: tuple[float, ...]  # prompts less randoms
+    scatter: tuple[float, ...]
+    in_tails: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
 class ScanInfo:
     """Facts about one frame. None means that the source does not say."""
 
@@ -61,6 +74,7 @@ class ScanInfo:
     lacks_gantry_offset: bool = False  # the centre is in the PET ring's coordinates, some 750 mm from the CT's
     calibration: float | None = None  # the factor at hand, which applies once every other correction is in
     energy_window_kev: tuple[float, float] | None = None
+    scatter: ScatterFit | None = None  # if petgan estimated it
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from functools import cached_property, lru_cache, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from petgan.core.data import SCALE, Product, ProjectionData, Uniform, direct_sum
+from petgan.core.data import SCALE, Product, ProjectionData, Uniform, direct_sum, parts_of
 from petgan.core.dead_bins import fill, reciprocal
 from petgan.core.geometry import Array, SinogramGeometry, mirrored
 from petgan.core.segments import Layout, Reader, Segment
@@ -168,11 +168,6 @@ def tilted(layout: Layout, direct: Array) -> Reader:
     return read
 
 
-def _parts(factors: Iterable[Reader]) -> Iterator[Reader]:
-    for factor in factors:
-        yield from _parts(factor.parts) if isinstance(factor, Product) else [factor]
-
-
 class Efficiency:
     """The product of factors, as one value for each plane and one for each bin. Frames can share it."""
 
@@ -221,12 +216,12 @@ def rebin(
     data: ProjectionData, fore: bool, efficiency_of: Callable[[Layout, tuple[Reader, ...]], Efficiency] = Efficiency
 ) -> Sinogram:
     """The data in direct planes, with their TOF bins summed. A caching `efficiency_of` serves many frames."""
-    layout, geometry, parts = data.layout, data.layout.geometry, list(_parts(data.factors.values()))
+    layout, geometry, parts = data.layout, data.layout.geometry, list(parts_of(data.factors.values()))
     scales = [part for part in parts if isinstance(part, Uniform) and part.values.size == 1]
     efficiency = efficiency_of(layout, tuple(part for part in parts if part not in scales))
     norm = data.factors.get(Correction.NORMALISATION) if layout.is_3d else None
     mixed = [
-        p for p in _parts([norm] if norm else []) if not isinstance(p, Uniform) and p(layout.segments[0])[0].size > 1
+        p for p in parts_of([norm] if norm else []) if not isinstance(p, Uniform) and p(layout.segments[0])[0].size > 1
     ]
 
     def summed(read: Reader) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,6 +22,10 @@ from petgan.corrections.survey import Survey, survey
 from petgan.io.scans.correction_files import DebugFolder, Term, input_files
 from petgan.io.scans.options import LoadOptions, Rebinning
 from petgan.io.scans.registry import identify
+
+if TYPE_CHECKING:
+    from petgan.corrections.conventions import Conventions
+    from petgan.corrections.single_scatter import SingleScatter
 
 __all__ = ["LoadOptions", "Rebinning", "Scan", "identify", "input_files", "load_scan", "open_scan"]
 
@@ -63,6 +68,8 @@ class Scan:
         source, files, counts = self._open(self.reference, 0)
         self._survey = survey(source, counts, options, "norm" in files)
         self.count_size = self._survey.count_size
+        self._conventions: Conventions | None = None
+        self._simulators: dict[int, SingleScatter] = {}  # of the last bed
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -102,7 +109,42 @@ class Scan:
         return source, files, self._read(source, terms.working_layout(source, files))
 
     def data(self, frame: int = 0, bed: int = 0) -> ProjectionData:
-        """One frame of one bed, with its segments and TOF bins."""
+        """One frame of one bed, with its segments and TOF bins, and every correction that is at hand."""
+        source, data = self._sources[frame][bed], self.measured(frame, bed)
+        if data.mu_map and self._options.mu_check and frame == self.reference:
+            from petgan.corrections.map_check import check  # SciPy is slow to import
+
+            assert isinstance(data.mu_map, PlacedMap)
+            data = noted(data, *check(data.mu_map, data))
+        data = self.completed(data, bed, typical=frame == self.reference)
+        for name, factor in ((KEPT, 1 / source.kept), (SCALE, source.rescale)):
+            data = data.scaled(factor, name) if factor != 1 else data
+        return self._in_time(data, source.imported)
+
+    def completed(self, data: ProjectionData, bed: int = 0, typical: bool = False) -> ProjectionData:
+        """With the TOF and segment signs that the scan itself shows, and with its scatter."""
+        wanted = self._options.scatter_correction and Correction.SCATTER not in data.info.corrections
+        if not (data.needs_volume or (wanted and data.mu_map)):
+            return data
+        from petgan.corrections import scatter
+        from petgan.corrections.coarse import Coarse
+        from petgan.corrections.conventions import check_conventions
+
+        def simulator(coarse: Coarse) -> SingleScatter:
+            if bed not in self._simulators:
+                self._simulators = {bed: scatter.simulator_for(coarse)}
+            return self._simulators[bed]
+
+        coarse = Coarse(data)
+        if self._conventions is None:
+            self._conventions = check_conventions(coarse if typical else Coarse(self.measured(self.reference, bed)))
+        data = self._conventions(data)
+        if wanted and data.mu_map:
+            return scatter.with_scatter(data, coarse, simulator if len(self) > 1 else scatter.simulator_for)
+        return data if self._options.rebinning in (Rebinning.FORE, Rebinning.SSRB) else scatter.with_timed_scatter(data)
+
+    def measured(self, frame: int = 0, bed: int = 0) -> ProjectionData:
+        """The counts with the corrections that files and delayeds give, on the scale of the counts."""
         options, found, typical = self._options, self._survey, self._sources[self.reference][bed]
         source, files, counts = self._open(frame, bed)
         layout, notes, done = (
@@ -120,7 +162,7 @@ class Scan:
             notes, done = notes + placed.notes, done | {Correction.ATTENUATION}
         statistics = counts.statistics or found.statistics
         data = ProjectionData(
-            layout,
+            layout if options.tof else replace(layout, tof=None),
             replace(source.info, corrections=done, calibration=options.calibration or source.info.calibration),
             statistics,
             counts.prompts,
@@ -130,14 +172,9 @@ class Scan:
             {**counts.additive, **additive},
             placed,
             counts.totals,
+            found.count_size or found.dispersion,
         )
-        if placed and options.mu_check and source is typical:
-            from petgan.corrections.map_check import check  # SciPy is slow to import
-
-            notes += check(placed, data)
-        for name, factor in ((KEPT, 1 / source.kept), (SCALE, source.rescale)):
-            data = data.scaled(factor, name) if factor != 1 else data
-        return self._in_time(noted(data, *notes), source.imported)
+        return noted(data, *notes)
 
     def _in_time(self, data: ProjectionData, imported: bool) -> ProjectionData:
         options, several = self._options, self.listmode or len(self) > 1 or self.beds > 1

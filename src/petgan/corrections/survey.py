@@ -15,11 +15,13 @@ from petgan.core.sinogram import Correction, Statistics
 from petgan.core.source import Counts, PlaneSums, Source
 from petgan.corrections import efficiency
 from petgan.io.scans.options import LoadOptions, Rebinning
+from petgan.operators.support import view_ripple
 
 FORE_COUNTS = 1.0  # the least for FORE: counts per rebinned bin, as the average count finds them
 _SCALES = {Correction.DECAY, Correction.FRAME_LENGTH, Correction.CALIBRATION}  # counts stay counts under these
 _STRAY_SHARE, _STRAY_BINS = 1e-3, 10  # so many odd bins say nothing of the rest
 _SAMPLE = 200_003
+_LEAST_DISPERSION = 1e-5  # of the mean, for data without noise
 _MOST_COUNTS = 1e6  # in a bin; single precision cannot show larger multiples
 
 
@@ -32,6 +34,7 @@ class Survey:
     notes: tuple[str, ...]
     fore: bool
     rebinning_notes: tuple[str, ...]
+    dispersion: float  # the variance over the mean, which stands in for a count's size where there is none
 
 
 def _strays_only(odd: np.ndarray, values: np.ndarray) -> bool:
@@ -100,7 +103,7 @@ def _choose_fore(source: Source, direct: Array, count_size: float | None, way: R
         return False, "Single-slice rebinning: some segments lack their opposites."
     if way == Rebinning.SSRB:
         return False, "Single-slice rebinning."
-    if way == Rebinning.AUTO and count_size:
+    if way != Rebinning.FORE and count_size:
         counts = direct / np.float32(count_size) if count_size != 1 else direct
         total = float(counts.sum(dtype=np.float64))
         squares = float(np.einsum("pvb,pvb->p", counts, counts).sum(dtype=np.float64))
@@ -134,6 +137,7 @@ def survey(source: Source, counts: Counts, options: LoadOptions, has_norm: bool)
     if layout.is_3d:
         fore, note = _choose_fore(source, direct, count_size, options.rebinning)
         summing.append(note)
-    return Survey(
-        counts.statistics or raw, count_size if positive else None, gaps, pairs, tuple(notes), fore, tuple(summing)
-    )
+    count_size, dispersion = count_size if positive else None, 1.0
+    if not count_size and positive and (layout.is_3d or layout.tof) and (level := float(direct.mean(dtype=np.float64))):
+        dispersion = level * max(float(np.square(view_ripple(direct / np.float32(level))).mean()), _LEAST_DISPERSION)
+    return Survey(counts.statistics or raw, count_size, gaps, pairs, tuple(notes), fore, tuple(summing), dispersion)

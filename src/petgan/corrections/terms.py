@@ -104,7 +104,9 @@ def find_terms(
     if "scatter" in terms and Correction.NORMALISATION in terms["scatter"].corrections:
         terms["normalised_scatter"] = terms.pop("scatter")
     if options.e7_folder:
-        given = corrected_by([*terms, *["mu_map"] * bool(options.mu_map)])
+        given = corrected_by(
+            [*terms, *["mu_map"] * bool(options.mu_map), *["scatter"] * (not options.scatter_correction)]
+        )
         terms |= _debug_terms(sources[frame][bed], options, sources.order[frame][bed], given)
     if (scatter := terms.get("normalised_scatter")) and "norm" not in terms:
         raise PetganError(f"{scatter.path}: this scatter is normalised, so the norm is needed too. Give `norm`.")

@@ -106,7 +106,7 @@ def run_jobs(jobs: Sequence[Job], overwrite: bool, report: Report, progress: Pro
         task = job[0]
         spill = next(folder for folder in (task.folder, *task.folder.absolute().parents) if folder.is_dir())
         try:
-            return prepare(task.source, task.options, advance, len(job), spill, task.subject)
+            return prepare(task.source, task.options, advance, [one.options.method for one in job], spill, task.subject)
         except Exception as error:
             return _message(task, error)
 

@@ -51,7 +51,7 @@ def demo(
     with output_folder(Path(out), overwrite, record="demo.json", unlisted=_unlisted) as folder:
         device, _ = engine(common)
         subject = _simulate(folder / "scan.hs")
-        scan = prepare(folder / "scan.hs", common, methods=len(_NAMES))
+        scan = prepare(folder / "scan.hs", common, methods=list(_NAMES))
         truth = subject.truth(scan.grid)
         write_nifti(folder / "truth.nii.gz", truth)
         scores, panels = [], []
@@ -59,7 +59,9 @@ def demo(
             options, told = replace(common, method=method), part(progress, number / 5, (number + 1) / 5)
             settings = "nothing tuned"
             if isinstance(start := options.reconstructor(method), Fbp | Osem):
-                best, _ = tune(scan.beds(0)[0], scan.grid, start, truth.values[::-1], device)  # planes count footward
+                best, _ = tune(
+                    scan.frames.bed(0), scan.grid, start, truth.values[::-1], device
+                )  # planes count footward
                 options = options.updated(vars(best))
                 passes = best.filter if method == Method.FBP else f"{best.subsets} x {best.iterations}"
                 settings = f"{passes}, {f'{best.post_filter_mm:g} mm' if best.post_filter_mm else 'no'} filter"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,30 +14,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydicom import Dataset
 
+from petgan.core.data import direct_sum
 from petgan.core.device import choose_device
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid
 from petgan.core.image import Image, ImageSeries, to_patient
 from petgan.core.naming import default_subject
 from petgan.core.progress import Progress, part
-from petgan.core.sinogram import ScanInfo, Sinogram, Totals
-from petgan.corrections.scan import Scan, identify, load_scan
+from petgan.core.sinogram import ScanInfo, Sinogram
+from petgan.corrections.scan import identify, open_scan
 from petgan.corrections.settings import MOTION_FRAME_S
 from petgan.io.dicom import check_size
 from petgan.io.dicom_study import in_study_zone, join_study, new_study
 from petgan.io.frame_store import FrameStore
-from petgan.recon.beds import stitch_beds
-from petgan.recon.methods import Gan, Reconstructor, resolution_mm
+from petgan.recon.beds import plane_sensitivity, stitch_beds
+from petgan.recon.methods import Gan, Method, Reconstructor, resolution_mm
+from petgan.workflows.frames import Bed, Frames
 from petgan.workflows.reconstruct_options import ReconstructOptions
 from petgan.workflows.result import Result
 
 if TYPE_CHECKING:
     from petgan.corrections.artefacts import Corrected
     from petgan.networks.weights import Model
-    from petgan.operators.support import Support
 
 MAX_VOXELS = 400_000_000  # in one frame
-Beds = tuple[Sinogram, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +46,11 @@ class Prepared:
 
     source: Path
     subject: str
-    frames: int
-    beds: Callable[[int], Beds]  # of a frame
-    supports: dict[tuple[int, int], Support | None]  # by frame and bed, as far as they have been sought
+    frames: Frames
     gated: bool
     grid: Grid
     study: Dataset
     corrected: Corrected | None
-    totals: dict[tuple[int, int], Totals | None]  # filled as the frames are read
     spill: Path | None  # the folder for frames that do not fit in memory
 
 
@@ -68,74 +66,75 @@ def prepare(
     source: Path,
     options: ReconstructOptions,
     progress: Progress | None = None,
-    methods: int = 1,
+    methods: Sequence[Method] = (),
     spill: Path | None = None,
     subject: str | None = None,
 ) -> Prepared:
     """Each frame is read once for all `methods`. Bad input is refused as far as possible before torch is imported."""
-    load = options.load
+    load, methods = options.load, methods or [options.method]
     if options.correct.motion and load.frames is None and identify(source).list_mode:
         load = replace(load, frames=f"every {MOTION_FRAME_S:g}s")
-    scan = load_scan(source, load, part(progress, 0, 0.4))
-    typical, subject = scan[scan.reference], subject or options.subject or default_subject(source, scan.name)
-    _check_size(source, typical, 1 if options.correct.motion else len(scan), options)
-    study = _study(subject, typical[0], options)
-    totals: dict[tuple[int, int], Totals | None] = {}
+    scan = open_scan(source, load, part(progress, 0, 0.3))
+    frames = Frames(scan, load.rebinning, set(methods) != {Method.FBP}, spill)
+    typical, subject = (
+        frames.bed(scan.reference, keep=True),
+        subject or options.subject or default_subject(source, scan.name),
+    )
+    geometry = typical.geometry
+    _check_size(source, scan.beds * geometry.planes, 1 if options.correct.motion else len(scan), options)
+    study = _study(subject, typical, options)
+    if corrected := _correct(source, frames, options, part(progress, 0.4, 0.8)):
+        frames.replace(corrected.frames)
 
-    def measured(number: int) -> Beds:
-        beds = typical if number == scan.reference else scan[number]
-        totals.update({(number, n): bed.totals for n, bed in enumerate(beds)})
-        return beds
-
-    corrected = _correct(source, scan, measured, options, part(progress, 0.4, 0.8))
-    frames = len(corrected.frames if corrected else scan)
-    read = (lambda number: (corrected.frames[number],)) if corrected else measured
-
-    from petgan.operators.support import find_support, whole_field
+    from petgan.operators.support import whole_field
     from petgan.recon.grid import grid_holding
 
-    geometry, store = typical[0].geometry, FrameStore[Beds](spill)
-    supports: dict[tuple[int, int], Support | None] = {}
     smallest, largest = (grid_holding(held, geometry.bin_mm, options.matrix) for held in ([], [whole_field(geometry)]))
-    if ahead := methods > 1 or (options.pixel_mm is None and smallest != largest):
-        for number in range(frames):
-            beds = read(number)
-            store.put(number, beds, sum(3 * bed.values.nbytes for bed in beds))  # with its two terms
-            supports |= {(number, n): find_support(bed) for n, bed in enumerate(beds)}
-            part(progress, 0.8, 1)((number + 1) / frames)
-    grid = grid_holding(supports.values(), geometry.bin_mm, options.matrix)
+    if len(methods) > 1 or (options.pixel_mm is None and smallest != largest):
+        for number, bed in np.ndindex(frames.count, frames.beds):
+            frames.support(number, bed, frames.bed(number, bed, keep=True))
+            part(progress, 0.8, 1)((number + 1) / frames.count)
+    grid = grid_holding(frames.supports.values(), geometry.bin_mm, options.matrix)
     grid = replace(grid, pixel_mm=options.pixel_mm or grid.pixel_mm)
-    beds_of, gated = store.get if ahead else read, scan.gated and frames > 1
-    return Prepared(source, subject, frames, beds_of, supports, gated, grid, study, corrected, totals, spill)
+    return Prepared(source, subject, frames, scan.gated and frames.count > 1, grid, study, corrected, spill)
 
 
 def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None = None) -> Result:
     """Reconstruct every frame by one method."""
     from petgan.recon import run
+    from petgan.recon.volume import reconstruct_volume
 
-    device, method = engine(options)
+    (device, method), frames, kind = engine(options), scan.frames, "2D"
     images, infos, estimates = FrameStore[Image](scan.spill), list[ScanInfo](), []
-    for number in range(scan.frames):
-        beds = scan.beds(number)
-        steps = np.linspace(number, number + 1, len(beds) + 1) / scan.frames
-        solved = [
-            run.reconstruct(
-                bed, scan.grid, method, device, part(progress, *steps[n : n + 2]), scan.supports.get((number, n))
-            )
-            for n, bed in enumerate(beds)
-        ]
-        volume, info = stitch_beds([bed.values for bed in solved], beds)
-        image = to_patient(volume, scan.grid.pixel_mm, beds[0].geometry.plane_mm, info)
+    for number in range(frames.count):
+        steps, solved, bed_infos, sensitivities = (
+            np.linspace(number, number + 1, frames.beds + 1) / frames.count,
+            [],
+            [],
+            [],
+        )
+        for n in range(frames.beds):
+            bed = frames.bed(number, n, stack=method.needs_stack)
+            how = scan.grid, method, device, part(progress, *steps[n : n + 2]), frames.support(number, n, bed)
+            if isinstance(bed, Sinogram):
+                solved.append(run.reconstruct(bed, *how))
+            else:
+                solved.append(reconstruct_volume(bed, *how))
+                kind = bed.kind
+            bed_infos.append(bed.info)
+            sensitivities += [plane_sensitivity(bed)] if frames.beds > 1 else []
+        volume, info = stitch_beds([one.values for one in solved], bed_infos, sensitivities, bed.geometry.plane_mm)
+        image = to_patient(volume, scan.grid.pixel_mm, bed.geometry.plane_mm, info)
         if not np.isfinite([image.values.min(), image.values.max()]).all():
             raise PetganError(f"{scan.source}: the image overflowed. Check the data's number format and byte order.")
         if infos and not _same_place(images.get(0), image):
             raise PetganError(f"{scan.source}: its frames cover different places. Reconstruct them one by one.")
         images.put(number, image, image.values.nbytes)
         infos.append(in_study_zone(info, scan.study))
-        estimates.append([replace(bed, values=np.empty(0, np.float32), maps={}) for bed in solved])
+        estimates.append([replace(one, values=np.empty(0, np.float32), maps={}) for one in solved])
     starts_s, durations_s = zip(*((info.frame_start_s or 0.0, info.duration_s) for info in infos), strict=True)
     return Result(
-        images=ImageSeries(images.get, scan.frames, *((starts_s, durations_s) if all(durations_s) else (None, None))),
+        images=ImageSeries(images.get, frames.count, *((starts_s, durations_s) if all(durations_s) else (None, None))),
         infos=tuple(infos),
         estimates=estimates,
         source=scan.source,
@@ -145,7 +144,8 @@ def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None
         gated=scan.gated,
         study=scan.study,
         corrected=scan.corrected,
-        totals=tuple(filter(None, scan.totals.values())),
+        totals=tuple(filter(None, frames.totals.values())),
+        kind=kind,
     )
 
 
@@ -164,8 +164,9 @@ def _network(weights: str | None, sha256: str | None, device: str, _changed: int
     return Gan(weights=weights, weights_sha256=sha256).loaded(device)
 
 
-def _study(subject: str, first: Sinogram, options: ReconstructOptions) -> Dataset:
-    fingerprint = hashlib.sha256(np.ascontiguousarray(first.values[::4]).data).digest()
+def _study(subject: str, first: Bed, options: ReconstructOptions) -> Dataset:
+    values = first.values if isinstance(first, Sinogram) else direct_sum(first.layout, first.prompts)
+    fingerprint = hashlib.sha256(np.ascontiguousarray(values[::4]).data).digest()
     study = new_study(subject, first.info.scan_start, fingerprint)
     if options.like:
         study = join_study(study, options.like, first.info.scan_start, options.like_frame)
@@ -174,24 +175,24 @@ def _study(subject: str, first: Sinogram, options: ReconstructOptions) -> Datase
     return study
 
 
-def _correct(
-    source: Path, scan: Scan, read: Callable[[int], Beds], options: ReconstructOptions, progress: Progress
-) -> Corrected | None:
+def _correct(source: Path, frames: Frames, options: ReconstructOptions, progress: Progress) -> Corrected | None:
     if not (options.correct.motion or options.correct.attenuation):
         return None
     from petgan.corrections.artefacts import Mapped, correct
 
-    first, *others = read(scan.reference)
-    if others:
+    scan = frames.scan
+    first = frames.bed(scan.reference)
+    if scan.beds > 1:
         raise PetganError(f"{source}: `motion` and `attenuation` take one bed position. Reconstruct each on its own.")
     psf_fwhm_mm, device = resolution_mm(options.psf_fwhm_mm, first.info, first.geometry), choose_device(options.device)
     mu_map = scan.mu_map if options.correct.motion and len(scan) > 1 else None
-    frames = Mapped(range(len(scan)), lambda number: read(number)[0])
-    return correct(frames, options.correct, psf_fwhm_mm, str(source), progress, mu_map=mu_map, device=device)
+    measured = copy(frames)
+    stacks = Mapped(range(len(scan)), lambda number: measured.bed(number, stack=True))
+    return correct(stacks, options.correct, psf_fwhm_mm, str(source), progress, mu_map=mu_map, device=device)
 
 
-def _check_size(source: Path, beds: Sequence[Sinogram], frames: int, options: ReconstructOptions) -> None:
-    planes, matrix = sum(bed.geometry.planes for bed in beds), options.matrix or 256
+def _check_size(source: Path, planes: int, frames: int, options: ReconstructOptions) -> None:
+    matrix = options.matrix or 256
     check_size(planes, frames, source)
     if planes * matrix**2 > MAX_VOXELS:
         raise PetganError(

@@ -23,6 +23,7 @@ from petgan.io.cohort import IMAGE, SIDECAR
 from petgan.io.dicom import SeriesLabel, write_dicom
 from petgan.io.nifti import nifti_series
 from petgan.io.preview import write_preview
+from petgan.io.scatter_plot import write_scatter_plot
 from petgan.io.sidecar import unlisted_files, write_sidecar
 from petgan.recon.methods import UNKNOWN_PSF_BINS, Reconstructor, uses
 from petgan.workflows.jobs import input_files
@@ -48,6 +49,7 @@ class Result:
     study: Dataset
     corrected: Corrected | None
     totals: tuple[Totals, ...]  # of each frame and bed that was read
+    kind: str  # "2D", "3D" or "3D TOF": the data as the method took them
 
     @property
     def image(self) -> Image:
@@ -85,9 +87,10 @@ class Result:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """petgan's own keys in `image.json`. If the subject was given, they name no input."""
-        first, info, own = self.images[0], self.infos[0], self.method.sidecar()
+        first, info, own = self.images[0], self.infos[0], self.method.sidecar(self.kind)
         raw = self.totals and all(total.delayeds is not None for total in self.totals)
         beds = [bed for frame in self.estimates for bed in frame]
+        fits = [info.scatter for info in self.infos]
         if "Weights" in own:
             own["Weights"]["Name"] = self._coded(own["Weights"]["Name"])
         return {
@@ -106,6 +109,8 @@ class Result:
             "Delayeds": round(sum(total.delayeds or 0 for total in self.totals)) if raw else None,
             "CorrectionsApplied": sorted(map(str, info.corrections)),
             "CorrectionsMissing": missing(info),
+            "ScatterFraction": [round(100 * fit.fraction, 2) for fit in fits if fit] if all(fits) else None,
+            "ScatterScale": [round(fit.scale, 3) for fit in fits if fit] if all(fits) else None,
             "DataMisfit": round(_rms(self.misfits), 4),
             "FrameDataMisfit": [round(misfit, 4) for misfit in self.misfits],
             **{
@@ -133,6 +138,8 @@ class Result:
                 title = f"{self.subject}, {self.options.method_name}{over_time}"
                 write_preview(staging / "preview.png", self.image, title)
                 nifti.result()
+            if fit := max(self.infos, key=lambda info: info.duration_s or 0).scatter:
+                write_scatter_plot(staging / "scatter.png", fit)
             if self.corrected:
                 self.corrected.write(staging)
             write_sidecar(staging / SIDECAR, self.infos, self.study, {**self.summary, **(more or {})})
@@ -165,7 +172,7 @@ class Result:
         if weights:
             comments.append(f"Weights: {weights['Name']}, SHA-256 {weights['SHA256']}.")
         return SeriesLabel(
-            method=method.series_label() + " gated" * self.gated,
+            method=method.series_label(self.kind) + " gated" * self.gated,
             name=self.options.label,
             kernel=f"XYZ Gauss{method.post_filter_mm:.2f}" if method.post_filter_mm else "All-pass",
             number=method.series_number,

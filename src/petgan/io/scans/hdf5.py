@@ -42,7 +42,9 @@ def claims(path: Path) -> bool:
 
 
 def _attributes(geometry: SinogramGeometry, info: ScanInfo) -> dict[str, Any]:
-    values = asdict(geometry) | {field.name: getattr(info, field.name) for field in fields(info)}
+    values = asdict(geometry) | {
+        field.name: getattr(info, field.name) for field in fields(info) if field.name != "scatter"
+    }
     values |= {name: values[name].isoformat() for name in _MOMENTS if values[name]}
     return values | {"corrections": json.dumps(sorted(info.corrections)), "notes": json.dumps(info.notes)}
 

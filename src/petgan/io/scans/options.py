@@ -15,7 +15,8 @@ _fix, _frame = partial(option, None, panel="Corrections"), partial(option, panel
 
 
 class Rebinning(StrEnum):
-    AUTO = "auto"  # FORE, unless the counts are too few
+    AUTO = "auto"  # none where the data and the method allow; else FORE, unless the counts are too few
+    NONE = "none"
     FORE = "fore"
     SSRB = "ssrb"
 
@@ -34,7 +35,10 @@ class LoadOptions(Overrides):
     )
     background: Path | None = _fix("--background", "Randoms plus scatter, in counts.", "FILE")
     randoms: Path | None = _fix("--randoms", "Smoothed randoms, in counts.", "FILE")
-    scatter: Path | None = _fix("--scatter", "Scatter, in counts.", "FILE")
+    scatter: Path | None = _fix("--scatter", "Scatter, in counts. Default: simulated from the map.", "FILE|none")
+    scatter_correction: bool = option(
+        True, "--scatter-correction/--no-scatter-correction", "Off is --scatter none.", panel="Corrections"
+    )
     e7_folder: Path | None = _fix("--e7-folder", "e7-tools' debug folder, with every correction.", "FOLDER")
     ring_pairs: bool | None = _fix("--ring-pairs/--no-ring-pairs", "Default: for raw Siemens data without --norm.")
     decay: bool | None = _fix("--decay/--no-decay", "Default: whenever half-life and timing are known.")
@@ -45,10 +49,16 @@ class LoadOptions(Overrides):
     frames: str | None = _frame(None, "--frames", "Such as 47-59min, or 6x10s,4x5min, or 'every 30s'.", "SPEC")
     keep: float = _frame(1.0, "--keep", "Keep this fraction of list-mode events.", "FRACTION", positive=True, high=1)
     keep_seed: int = _frame(0, "--keep-seed", "Chooses the events that --keep keeps.", "N", low=0)
-    rebinning: Rebinning = _frame(Rebinning.AUTO, "--rebin", "For 3D data. auto is FORE unless the counts are too few.")
+    rebinning: Rebinning = _frame(Rebinning.AUTO, "--rebin", "auto: none if the data are counts, but for fbp.")
+    tof: bool = _frame(True, "--tof/--no-tof", "Use the time of flight, if the data have it.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.scatter and self.scatter.name.lower() == "none" and not self.scatter.is_file():
+            object.__setattr__(self, "scatter", None)
+            object.__setattr__(self, "scatter_correction", False)
+        if not self.scatter_correction and (self.scatter or self.background):
+            raise PetganError("`scatter_correction=False` contradicts `scatter` and `background`. Give one of them.")
         if not self.mu_map and (self.mu_scale or self.mu_shift_mm):
             raise PetganError("`mu_scale` and `mu_shift_mm` need a map. Give `mu_map`, or leave them out.")
         if self.acf and self.mu_map:
