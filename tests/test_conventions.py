@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+import analytic_3d as exact
 import numpy as np
 import pytest
+from test_volume import LAYOUT, error, integrals, osem
 
-import analytic_3d as exact
 from petgan.core.sinogram import Correction
 from petgan.corrections.coarse import Coarse
 from petgan.corrections.conventions import Conventions, check_conventions
-from test_volume import LAYOUT, error, integrals, osem
 
 WATER_MM, PER_UNIT, RANDOMS = 85.0, 2.0, 0.2
 REVERSED = [0, 2, 1, 4, 3, 6, 5, 8, 7]

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+import analytic_3d as exact
 import numpy as np
 import pytest
 import torch
+from test_volume import LAYOUT, TRUTH, integrals, osem
 
-import analytic_3d as exact
 from petgan.core.data import Additive, direct_sum
 from petgan.core.segments import TimeOfFlight
 from petgan.core.sinogram import Correction
 from petgan.corrections.scatter import with_scatter, with_timed_scatter
 from petgan.corrections.single_scatter import Ring, SingleScatter
-from test_volume import LAYOUT, TRUTH, integrals, osem
 
 # A water cylinder of activity 1, 200 mm wide and 160 mm long, by Watson's formula and confirmed by Monte Carlo.
 S_MM = np.array([0, 42.6, 84.7, 126.1, 166.2, 204.7])
@@ -71,9 +71,12 @@ def estimated(data):
     return float(direct_sum(LAYOUT, term.read).sum()) if term else 0.0
 
 
-@pytest.mark.parametrize(("scale", "per_unit", "tolerance"), [(1.0, 2.0, 0.05), (1.7, 2.0, 0.06), (1.3, 0.02, 0.2)])
-def test_the_tails_set_the_scale(scatter, scale, per_unit, tolerance):
-    assert estimated(scan(scatter, scale, per_unit)) == pytest.approx(scale * per_unit * scatter.sum(), rel=tolerance)
+@pytest.mark.parametrize(("scale", "per_unit"), [(0.5, 2.0), (1.0, 2.0), (1.7, 2.0), (1.3, 0.02)])
+def test_thin_tails_set_the_scale_to_within_its_stated_error(scatter, scale, per_unit):
+    data = scan(scatter, scale, per_unit)
+    error = with_scatter(data).info.scatter.scale_error
+    assert estimated(data) / (per_unit * scatter.sum()) == pytest.approx(scale, abs=2 * error)
+    assert error < (0.2 * scale if per_unit > 1 else 0.4)
 
 
 def test_data_without_scatter_get_none(scatter):

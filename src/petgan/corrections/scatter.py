@@ -30,7 +30,7 @@ _TAIL_SECTORS = 7  # of views, in the fit
 _FLOOR_FWHM_MM = 400.0
 # The prior's deviations for the scale, the widening and the floor: of their mean, and of their step between rings.
 _DOUBTS = ((0.4, 0.05), (0.1, 0.01), (0.05, 0.01))
-_MODEL_ERROR = 0.03
+_MODEL_ERROR, _PASSES = 0.03, 6
 _OUTLIER = 3.0  # deviations; such tail cells hold trues from something that the map lacks
 _OUTLINE = 0.1  # of the typical activity: where the body is taken to be, with no map
 _FLOOR_PERCENTILE = 15
@@ -104,9 +104,11 @@ def _fit(coarse: Coarse, shapes: Tensor, between: Tensor, tails: Tensor, usual: 
     prior = torch.zeros(3, rings, dtype=torch.float64)
     prior[0] = usual
     steps, mean = torch.eye(rings).diff(dim=0).double(), torch.full((rings, rings), 1 / rings**2).double()
-    precision = torch.block_diag(*(mean / doubt**2 + steps.T @ steps / step**2 for doubt, step in _DOUBTS))
-    weights, trust, covariance = prior.ravel(), torch.ones_like(found), precision.inverse()
-    for _ in range(5 * bool(len(found))):
+    blocks = [mean / doubt**2 + steps.T @ steps / step**2 for doubt, step in _DOUBTS]
+    weights, trust, covariance = prior.ravel(), torch.ones_like(found), torch.block_diag(*blocks).inverse()
+    for _ in range(_PASSES * bool(len(found))):
+        scale = weights[:rings].mean().clamp_min(0.01)  # a change of shape is a share of the scatter that there is
+        precision = torch.block_diag(blocks[0], *(block / scale**2 for block in blocks[1:]))
         expected = (design @ weights).clamp_min(0)
         counts = (expected + known).add_(0.02 * parts[0][used].mean())
         variance = counts * (noise.sum() / counts.sum()) + (_MODEL_ERROR * expected) ** 2 + 1e-6 * counts.mean() ** 2
