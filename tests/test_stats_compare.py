@@ -130,6 +130,14 @@ def test_equal_or_shifted_columns_still_get_their_agreement():
     assert (shifted.icc, shifted.agreement_low, shifted.p_equivalence) == pytest.approx((2 / 3, 1, 1))
 
 
+def test_the_table_of_p_values_holds_every_region(tmp_path):
+    rows = [row._replace(region=f"r{n}") for n in range(9) for row in rows_of(a=(2, 4, 7 + n), b=(1, 2, 3))]
+    run(tmp_path, rows, "--reference", "b")
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    last = page.partition("<th>r7</th><th>r8</th>")[2].partition("</table>")[0]
+    assert f"<td>{one((2, 4, 15), (1, 2, 3)).p_t:.2g}</td></tr>" in last
+
+
 def test_holm():
     assert holm([0.01, math.nan, 0.04, 0.03, 0.6]) == pytest.approx([0.04, math.nan, 0.09, 0.09, 0.6], nan_ok=True)
 

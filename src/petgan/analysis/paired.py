@@ -336,9 +336,10 @@ def _plot(folder: Path, number: int, family: Family, values: Values) -> tuple[st
         if c.region in regions:
             by_method = values[metric, c.region]
             pairs[c.region][c.method] = _pairs(by_method[c.method], by_method[reference])[0]
+    methods = list(dict.fromkeys(method for region in regions for method in values[metric, region]))
     return (
         figure_uri(plot_metric(values, metric, regions), folder / f"plot_{name}"),
-        figure_uri(plot_agreement(pairs, metric, reference), folder / f"agreement_{name}"),
+        figure_uri(plot_agreement(pairs, metric, reference, methods), folder / f"agreement_{name}"),
     )
 
 

@@ -39,10 +39,14 @@ def plot_metric(values: Mapping[tuple[str, str], ByMethod], metric: str, regions
 
 
 @rc_context(_STYLE)
-def plot_agreement(pairs: Mapping[str, Mapping[str, Coordinates]], metric: str, reference: str) -> Figure:
-    """Bland-Altman plots of (subjects, 2) pairs by region and method, with the mean difference and its limits."""
-    methods = list(dict.fromkeys(method for by_method in pairs.values() for method in by_method))
-    figure, panels = _panels(list(pairs), methods, f"Mean {_short(metric, 30)} of both", f"Minus {reference}")
+def plot_agreement(
+    pairs: Mapping[str, Mapping[str, Coordinates]], metric: str, reference: str, methods: list[str]
+) -> Figure:
+    """Bland-Altman plots of (subjects, 2) pairs by region and method, with the mean difference and its limits.
+
+    `methods` sets the colours.
+    """
+    figure, panels = _panels(list(pairs), methods, f"{_short(metric, 22)}: average of both", f"Minus {reference}")
     for region, axes in panels.items():
         axes.axhline(0, color="0.6", linewidth=0.6)
         axes.xaxis.set_major_locator(MaxNLocator(3))

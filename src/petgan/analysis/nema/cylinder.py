@@ -118,7 +118,7 @@ def measure_cylinder(image: Image) -> tuple[CylinderResult, View]:
     middle = len(axis) // 2
     marks = [Mark("background", around(image, axis[middle], LARGE * diameter_mm))]
     marks += [Mark("hot", around(image, spots[middle], SMALL * diameter_mm)) for spots in small.values()]
-    picture = image.values[[spot.plane for spot in axis]].mean(axis=0) / (1.5 * mean)
+    picture = image.values[[spot.plane for spot in axis]].mean(axis=0) / (2.5 * mean)
     result = CylinderResult(
         mean=mean,
         units=image.units,
