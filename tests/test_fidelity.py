@@ -2,12 +2,18 @@
 
 import numpy as np
 import pytest
+import torch
 from analytic import blurred, cylinders, disc, with_noise
 
 from petgan.core.geometry import Grid, SinogramGeometry
 from petgan.core.sinogram import Sinogram
+from petgan.operators.base import boxed, unboxed
+from petgan.recon.fidelity import defer_to_data
+from petgan.recon.gan import SUBSETS, gather_evidence
+from petgan.recon.grid import lattice_for
 from petgan.recon.methods import Gan, OsemPsf
 from petgan.recon.run import reconstruct
+from petgan.recon.stack import StackModel
 from petgan.recon.tuning import tune
 
 PSF_MM = 4.4
@@ -37,6 +43,21 @@ def test_faint_lesions_keep_the_contrast_that_clinical_osem_psf_gives_them(radiu
     )
     assert 0.8 * clinical.mean() < ours.mean() < 1
     assert (ours < clinical / 2).sum() <= 1
+
+
+@pytest.mark.parametrize(
+    ("radius_mm", "factor", "trues_per_plane"),
+    [(5, 0.0, 1e6), (5, 5.0, 1e6), (14, 0.8, 2e5), (35, 1.08, 1e6), (80, 0.0, 1e5), (80, 2.0, 1e5)],
+)
+def test_an_error_of_any_size_or_sign_is_mostly_undone(radius_mm, factor, trues_per_plane):
+    data, wrong = scan([BODY], trues_per_plane), region((15, -10), radius_mm)
+    model = StackModel(data, lattice_for(data, GRID), SUBSETS, PSF_MM)
+    lattice, (rows, columns) = model.lattice, model.lattice.mask.shape
+    learned = np.float32(np.broadcast_to(region(*BODY[:2]) * np.where(wrong, factor, 1), (12, 88, 88))) / model.unit
+    learned = unboxed(torch.from_numpy(lattice.in_box(learned)), lattice)
+    image = defer_to_data(learned, model, *gather_evidence(model).inputs[1:3, :, :rows, :columns])
+    left = lattice.on_grid(boxed(image, lattice).numpy())[:, wrong & region((0, 0), 65)].mean() * model.unit - 1
+    assert abs(left / (factor - 1)) < 0.3
 
 
 def test_a_uniform_body_stays_quiet_and_keeps_its_level():

@@ -80,8 +80,9 @@ def test_osem_has_no_bias_from_negative_or_sparse_data(counts_per_mm, raw):
 @pytest.mark.parametrize("subsets", [1, 5, 84, 500])
 def test_any_number_of_subsets(subsets):
     settings = Osem(subsets=subsets, iterations=max(20 // subsets, 2))
-    image = reconstruct(Sinogram(stack(GEOMETRY, BODY), GEOMETRY), GRID, settings).values
-    assert image[:, QUIET].mean() == pytest.approx(1, abs=0.02)
+    result = reconstruct(Sinogram(stack(GEOMETRY, BODY), GEOMETRY), GRID, settings)
+    assert result.values[:, QUIET].mean() == pytest.approx(1, abs=0.02)
+    assert result.method.series_label().endswith(f"i{min(subsets, 84)}s")
 
 
 @pytest.mark.parametrize("method", Method)
@@ -151,6 +152,14 @@ def test_a_wrong_geometry_raises_the_misfit(method):
     )
     assert 0.6 < right < 1.1
     assert off_centre > 1.5 * right
+
+
+def test_the_misfit_covers_every_slab(monkeypatch):
+    monkeypatch.setattr(run, "_SLAB_VOXELS", 1)
+    geometry = replace(GEOMETRY, planes=8)
+    lines = with_noise(stack(geometry, BODY, SPOT), 1e6)
+    lines[4:] = np.roll(lines[4:], 6, 2)
+    assert reconstruct(Sinogram(lines, geometry), GRID, Osem()).misfit > 1.3
 
 
 def test_raw_counts_get_textbook_poisson_osem():
