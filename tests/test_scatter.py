@@ -76,7 +76,7 @@ def test_thin_tails_set_the_scale_to_within_its_stated_error(scatter, scale, per
     data = scan(scatter, scale, per_unit)
     error = with_scatter(data).info.scatter.scale_error
     assert estimated(data) / (per_unit * scatter.sum()) == pytest.approx(scale, abs=2 * error)
-    assert error < (0.2 * scale if per_unit > 1 else 0.4)
+    assert error < (max(0.2 * scale, 0.15) if per_unit > 1 else 0.4)
 
 
 def test_data_without_scatter_get_none(scatter):

@@ -1,6 +1,9 @@
+from .analysis.nema.cylinder import CylinderResult as CylinderResult
+from .analysis.nema.cylinder import analyse_cylinder as analyse_cylinder
 from .analysis.nema.measure import NemaResult as NemaResult
 from .analysis.nema.run import analyse_nema as analyse_nema
 from .analysis.options import CompareOptions as CompareOptions
+from .analysis.options import CylinderOptions as CylinderOptions
 from .analysis.options import NemaOptions as NemaOptions
 from .analysis.options import QualityOptions as QualityOptions
 from .analysis.options import Reading as Reading

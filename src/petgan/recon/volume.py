@@ -125,6 +125,7 @@ class VolumeModel:
         assert data.events
         self.lattice, self.psf_fwhm_mm, self.device = lattice, psf_fwhm_mm, device
         self.planes, self._count_size = data.geometry.planes, data.count_size
+        self.timing_fwhm_mm = data.layout.tof.fwhm_mm if data.layout.tof else math.inf
         self._system = system = system_for(data.layout, lattice, subsets, device)
         _check_size(data, system)
         self._blur = VolumeBlur(lattice, self.planes, psf_fwhm_mm, device)

@@ -109,6 +109,7 @@ class Result:
             "Delayeds": round(sum(total.delayeds or 0 for total in self.totals)) if raw else None,
             "CorrectionsApplied": sorted(map(str, info.corrections)),
             "CorrectionsMissing": missing(info),
+            "CalibrationFactor": info.calibration if first.units == "Bq/mL" else None,
             "ScatterFraction": [round(100 * fit.fraction, 2) for fit in fits if fit] if all(fits) else None,
             "ScatterScale": [round(fit.scale, 3) for fit in fits if fit] if all(fits) else None,
             "DataMisfit": round(_rms(self.misfits), 4),
