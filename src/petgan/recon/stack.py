@@ -32,6 +32,8 @@ class StackModel:
     Otherwise raw counts get the ordinary Poisson likelihood.
     """
 
+    timing_fwhm_mm = math.inf  # a stack has no time of flight
+
     def __init__(
         self, sinogram: Sinogram, lattice: Lattice, subsets: int, psf_fwhm_mm: float = 0.0, device: str = "cpu"
     ) -> None:
