@@ -8,7 +8,7 @@ import pytest
 import torch
 from test_volume import LAYOUT, TRUTH, integrals, osem
 
-from petgan.core.data import Additive, direct_sum
+from petgan.core.data import Additive, direct_sum, parts_of
 from petgan.core.segments import TimeOfFlight
 from petgan.core.sinogram import Correction
 from petgan.corrections.scatter import with_scatter, with_timed_scatter
@@ -51,7 +51,7 @@ def scatter():
     data = exact.as_data(LAYOUT, integrals(85.0), mu_map=exact.water(85.0))
     data = with_scatter(replace(data, factors={Correction.NORMALISATION: _only_within(80.0)}))
     term = data.additive[Correction.SCATTER]
-    total = np.concatenate([np.broadcast_to(term.read.parts[0](s), LAYOUT.shape(s)) for s in LAYOUT.segments])
+    total = np.concatenate([np.broadcast_to(next(parts_of([term.read]))(s), LAYOUT.shape(s)) for s in LAYOUT.segments])
     shares = np.array([term.in_tof_bin(n).mean() for n in range(9)])
     return (shares / shares.sum())[:, None, None, None].astype("f4") * total
 

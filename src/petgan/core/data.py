@@ -59,7 +59,8 @@ class Summable:
 def parts_of(readers: Iterable[Reader]) -> Iterator[Reader]:
     """The readers, with each product taken apart."""
     for read in readers:
-        yield from parts_of(read.parts) if isinstance(read, Product) else [read]
+        inner = read.read if isinstance(read, Summable) else read
+        yield from parts_of(inner.parts) if isinstance(inner, Product) else [read]
 
 
 def direct_sum(layout: Layout, read: Reader) -> Array:

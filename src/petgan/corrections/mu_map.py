@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from petgan.corrections.rebinning import tilted
 from petgan.io.interfile import Header, find_header, read_header
 from petgan.io.scans.keys import gantry_offset_mm, has_bed_position
 
+_ROOM_MM = 30.0  # round the map, for motion correction to move it in
 _AIR_PER_MM = 1e-4  # below this lie air and a CT's noise
 # Carney et al., Med Phys 33:976, 2006: the tube voltage, where bone begins in HU, and its slope in 1/cm per HU.
 _KVP = (80, 100, 110, 120, 130, 140)
@@ -81,9 +83,11 @@ def read_map(path: Path, scale: float | None = None) -> MuMap:
 
 def on_scanner_axes(mu_per_cm: Image, geometry: SinogramGeometry, info: ScanInfo) -> tuple[Array, NDArray[np.bool_]]:
     """The map in 1/mm, as centred (planes, y, x) with pixels of a bin's size, and the planes that it reaches."""
-    from petgan.operators.resampling import resample
+    from petgan.operators.resampling import resample, to_lps
 
-    matrix = 2 * math.ceil(geometry.field_radius_mm / geometry.bin_mm) + 1
+    corners = np.array(list(product(*((-1, count) for count in mu_per_cm.values.shape))))
+    reach_mm = np.abs(to_lps(mu_per_cm, corners) - info.centre_lps_mm)[:, :2].max() + _ROOM_MM
+    matrix = 2 * math.ceil(min(reach_mm, geometry.field_radius_mm) / geometry.bin_mm) + 1
     shape = (geometry.planes, matrix, matrix)
     affine = scanner_affine(shape, geometry.bin_mm, geometry.plane_mm, info)
     placed = resample(mu_per_cm, shape, affine, fill=np.nan).values

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, adaptive_avg_pool3d, max_pool3d
 
-from petgan.core.data import BACKGROUND, Additive, Product, ProjectionData, direct_sum
+from petgan.core.data import BACKGROUND, Additive, Product, ProjectionData, Summable, direct_sum
 from petgan.core.geometry import Array, Coordinates, centres_mm
+from petgan.core.segments import ones
 from petgan.core.sinogram import Correction, ScatterFit, noted
 from petgan.core.tissues import WATER_PER_MM
 from petgan.corrections.coarse import Coarse
@@ -177,7 +178,9 @@ def with_scatter(
     layout, geometry = data.layout, data.layout.geometry
     between = _between(ring.heights_mm, centres_mm(geometry.planes, geometry.plane_mm))
     direct = torch.tensordot(between, _combined(single, fit).on_lines(geometry.angles_rad, geometry.s_mm)[0], 1).numpy()
-    read = Product((lambda segment: direct[layout.positions(segment)], *data.detection))
+    by_segment = Product((lambda segment: direct[layout.positions(segment)], *data.detection))
+    efficiency = Product(data.detection or (ones,))
+    read = Summable(by_segment, lambda: direct * direct_sum(layout, efficiency))
     term = Additive(read, _timing(data, coarse, _combined(timed, fit)).__getitem__)
     info = replace(data.info, scatter=_profile(coarse, counts, tails, fit))
     how = "fitted to the tails" if fit.error < _WELL_FITTED else "mostly on its own scale, as the tails hold too little"

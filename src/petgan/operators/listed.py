@@ -15,7 +15,7 @@ from petgan.core.geometry import Array
 from petgan.operators.cylindrical import CylindricalProjector, CylindricalSystem
 
 MOST_BINS = 2**32 - 1  # that can see the object
-_BATCH = 1 << 24  # events sorted together
+_BATCH = 1 << 25  # events sorted together
 _PART = 1 << 17  # events whose addresses are worked out together, in the cache
 _FEWEST_TO_MERGE = 1 << 26
 
