@@ -54,15 +54,16 @@ def stability(fdg):
 
     for axis, angles in zip("LPS", 15 * np.eye(3), strict=True):
         worst = max(map(abs, changes(scanned(fdg, angles)).values()))
-        print(f"turned 15 degrees about {axis} and moved: largest change {worst:.1f} %")
-    numbers = resample_like(labels.layers[0], fdg, labels=True).values
+        print(f"rotated 15 degrees about {axis} and moved: largest change {worst:.1f} %")
+    numbers = np.max([resample_like(layer, fdg, labels=True).values for layer in labels.layers], axis=0)
     distance_mm, nearest = ndimage.distance_transform_edt(numbers == 0, fdg.voxel_mm, return_indices=True)
     widened = np.where(distance_mm <= 4, numbers[tuple(nearest)], 0)
     for number, lobe in labels.names.items():
         if lobe in LOBES:
             change = changes(replace(fdg, values=np.where(widened == number, 0.7 * fdg.values, fdg.values)))
             own = change.pop(lobe)
-            print(f"{lobe} dimmed by 30 %: {own:+.1f} %, others at most {max(map(abs, change.values())):.1f} %")
+            worst = sorted(change, key=lambda name: -abs(change[name]))[:3]
+            print(f"{lobe} dimmed by 30 %: {own:+.1f} %; then " + ", ".join(f"{n} {change[n]:+.1f} %" for n in worst))
 
 
 def purity(folder):
