@@ -10,18 +10,22 @@ truth at the reference pose, in absolute units, without the three planes at each
 import argparse
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from artefact_figures import Column, draw
 from harness import heading, row
 
+from petgan.core.data import ProjectionData
 from petgan.core.geometry import Grid, Pose
 from petgan.core.scanners import find_scanner
+from petgan.core.segments import Layout
 from petgan.core.sinogram import Correction, Sinogram
 from petgan.corrections.artefacts import correct
 from petgan.corrections.motion.blind import find_turn
+from petgan.corrections.motion.moving import Moving
+from petgan.corrections.rebinning import rebin
 from petgan.corrections.settings import CorrectionOptions, Turn
 from petgan.io.images.registry import read_image
 from petgan.operators.blur import blur
@@ -81,7 +85,10 @@ class Bench:
 
 
 def fixed(frames, options):
-    return correct(frames, options, PSF_MM, "the scan")
+    data = [ProjectionData(Layout.of_stack(f.geometry), f.info, f.statistics, lambda _, f=f: f.values) for f in frames]
+    flat = partial(rebin, fore=False)
+    found = correct(data, options, PSF_MM, flat)
+    return replace(found, frames=[one.stack(flat) if isinstance(one, Moving) else flat(one) for one in found.frames])
 
 
 def mean_of(frames):
@@ -123,7 +130,7 @@ def given(bench, _):
             before, removed = bench.error(moved, subject), []
             for options in (replace(MOTION, turns=(Turn(degrees, 0.3),)), MOTION):
                 (result,) = fixed([moved], options).frames
-                after = before if result.values is moved.values else bench.error(result, subject)
+                after = before if np.array_equal(result.values, moved.values) else bench.error(result, subject)
                 removed.append(f"{(before - after) / (before - still):.0%}")
             row(f"{trues:.0e}", degrees, f"{still:.3f}", f"{before:.3f}", *removed)
 

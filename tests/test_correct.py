@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,16 +11,20 @@ from scipy.spatial.transform import Rotation
 from siemens_scan import Sampling, header_text, listmode_keys
 from simulated import as_ellipses, in_lps, misfit, record, refusal, run
 
-from petgan.core.data import AttenuationMap
+from petgan.core.data import AttenuationMap, ProjectionData, Uniform
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid, Pose, SinogramGeometry, centres_mm
-from petgan.core.sinogram import PHYSICAL, Correction, ScanInfo, Sinogram
-from petgan.corrections.artefacts import correct
+from petgan.core.segments import Layout
+from petgan.core.sinogram import PHYSICAL, Correction, ScanInfo, Sinogram, Statistics
+from petgan.corrections import artefacts
+from petgan.corrections.attenuation import estimate_attenuation
 from petgan.corrections.motion import turn
 from petgan.corrections.motion.blind import find_turn
+from petgan.corrections.motion.moving import Moving
+from petgan.corrections.rebinning import rebin
 from petgan.corrections.settings import CorrectionOptions, Turn, parse_turn
 from petgan.io.scans.stir import write_stir
-from petgan.operators.planar import SparseRows
+from petgan.operators.planar import SparseRows, project
 from petgan.recon.methods import Gan
 from petgan.recon.run import reconstruct
 from petgan.simulation.acquisition import Protocol
@@ -37,6 +42,19 @@ BALLS = (
     ((-20, 42, 14), 12, 4.0),
     ((28, 36, -14), 10, 5.0),
 )
+
+
+def correct(stacks, options, psf_fwhm_mm, mu_map=None, device="cpu"):
+    """From 2D stacks to 2D stacks. With `mu_map`, they are attenuated by it."""
+    flat, frames = partial(rebin, fore=False), []
+    for one in stacks:
+        data = ProjectionData(Layout.of_stack(one.geometry), one.info, Statistics.PRECORRECTED, Uniform(one.values))
+        if mu_map:
+            survival = np.exp(-project(mu_map.mu_per_mm, mu_map.pixel_mm, one.geometry))
+            data = replace(data, mu_map=mu_map, factors={Correction.ATTENUATION: lambda _, s=survival: s})
+        frames.append(data)
+    found = artefacts.correct(frames, options, psf_fwhm_mm, flat, device=device)
+    return replace(found, frames=[one.stack(flat) if isinstance(one, Moving) else flat(one) for one in found.frames])
 
 
 def noisy(lines, counts, seed=0):
@@ -78,15 +96,15 @@ def test_a_head_gets_a_skull_and_its_true_activity(tmp_path):
 def test_a_cylinder_gets_water_alone(radius, skull):
     lines = stack(FLAT, ((5, -8), (radius, radius)))
     attenuated = lines * np.exp(-0.0096 * lines)
-    result = correct([Sinogram(noisy(attenuated, 2e6), FLAT)], replace(ATTENUATION, skull=skull), 0, "a")
-    assert result.attenuation.mu_per_mm.max() == pytest.approx(0.0096)
+    result = correct([Sinogram(noisy(attenuated, 2e6), FLAT)], replace(ATTENUATION, skull=skull), 0)
+    assert result.attenuation.values.max() == pytest.approx(0.096)
     assert misfit(attenuated * result.frames[0].multiplier, lines) < 0.03
 
 
 def test_the_outline_reaches_a_faint_face_far_from_the_brain():
     body = stack(FLAT, ((0, 0), (75, 100)))
     lines = (0.14 * body + stack(FLAT, ((0, 50), (50, 35)))) * np.exp(-0.0096 * body)
-    result = correct([Sinogram(noisy(lines, 2e6), FLAT)], replace(ATTENUATION, skull=False), 0, "a")
+    result = correct([Sinogram(noisy(lines, 2e6), FLAT)], replace(ATTENUATION, skull=False), 0)
     assert misfit(np.log(result.frames[0].multiplier), 0.0096 * body) < 0.04
 
 
@@ -97,7 +115,7 @@ def test_a_head_with_no_uptake_in_its_scalp_needs_its_rim(tmp_path, cortex):
     command = ("reconstruct", written(tmp_path, noisy(lines, 2e6)), "-o", tmp_path / "out", "--method", "fbp")
     assert "--cold-rim 17" in refusal(*command, "--correct", "attenuation")
     options = replace(ATTENUATION, cold_rim_mm=17)
-    (frame,) = correct([Sinogram(noisy(lines, 2e6), FLAT)], options, 0, "a").frames
+    (frame,) = correct([Sinogram(noisy(lines, 2e6), FLAT)], options, 0).frames
     assert frame.corrected.sum() == pytest.approx((lines / head_lines()[1]).sum(), rel=0.04)
 
 
@@ -106,15 +124,15 @@ def test_a_cylinder_behind_a_cold_wall_needs_its_rim(radius, wall_mm):
     lines, outer = (stack(FLAT, ((5, -8), (mm, mm))) for mm in (radius, radius + wall_mm))
     frames = [Sinogram(noisy(lines * np.exp(-0.0096 * outer), 2e6), FLAT)]
     with pytest.raises(PetganError, match="cannot tell what lies round it"):
-        correct(frames, ATTENUATION, 0, "a")
-    (frame,) = correct(frames, replace(ATTENUATION, skull=False, cold_rim_mm=wall_mm), 0, "a").frames
+        correct(frames, ATTENUATION, 0)
+    (frame,) = correct(frames, replace(ATTENUATION, skull=False, cold_rim_mm=wall_mm), 0).frames
     assert frame.corrected.sum() == pytest.approx(lines.sum(), rel=0.03)
 
 
 def test_a_warm_scalp_shows_the_skull_by_its_dip():
     lines = shells((12, -18), (0, 0.9), (7, 0.5), (15, 1.0)) * head_lines()[1]
-    result = correct([Sinogram(noisy(lines, 2e6), FLAT)], ATTENUATION, 0, "a")
-    assert result.attenuation.mu_per_mm.max() == pytest.approx(0.0143, rel=0.02)
+    result = correct([Sinogram(noisy(lines, 2e6), FLAT)], ATTENUATION, 0)
+    assert result.attenuation.values.max() == pytest.approx(0.143, rel=0.02)
 
 
 @pytest.mark.parametrize("frames", [1, 2])
@@ -185,17 +203,17 @@ def test_frames_are_traced_and_brought_to_one_pose(tmp_path):
     assert np.abs(trace(tmp_path / "out") - moves).max() < 0.5
     assert (tmp_path / "out/motion.png").is_file()
     before, still = np.mean([frame.values for frame in frames], 0), noisy(ball_lines(), 9e6)
-    (combined,) = correct(frames, MOTION, 0, "a").frames
+    (combined,) = correct(frames, MOTION, 0).frames
     before, after, still = (misfit(values, ball_lines()) for values in (before, combined.corrected, still))
     assert before - after > 0.8 * (before - still)
-    (combined,) = correct(frames, replace(MOTION, reference_frame=2), 0, "a").frames
+    (combined,) = correct(frames, replace(MOTION, reference_frame=2), 0).frames
     assert misfit(combined.corrected[4:-4], ball_lines(moves[1])[4:-4]) < 1.5 * still
 
 
 def test_still_frames_and_an_empty_one_are_only_summed():
     frames = ball_frames(np.zeros((4, 6)), 3e5)
     frames[2] = replace(frames[2], values=0 * frames[2].values)
-    result = correct(frames, MOTION, 0, "a")
+    result = correct(frames, MOTION, 0)
     assert np.allclose(result.frames[0].corrected, np.mean([frame.values for frame in frames], 0), atol=1e-3)
     assert np.isnan(result.trace[2].rx_deg) and Correction.MOTION not in result.frames[0].info.corrections
 
@@ -203,7 +221,7 @@ def test_still_frames_and_an_empty_one_are_only_summed():
 def test_frames_of_rates_count_by_their_length():
     frames = ball_frames(np.zeros((2, 6)))
     frames[1] = replace(frames[1], values=3 * frames[1].values, info=replace(frames[1].info, duration_s=180.0))
-    (combined,) = correct(frames, MOTION, 0, "a").frames
+    (combined,) = correct(frames, MOTION, 0).frames
     assert combined.corrected.sum() == pytest.approx(2.5 * ball_lines().sum(), rel=0.01)
     assert combined.info.duration_s == 240
 
@@ -236,7 +254,7 @@ def test_given_moves_are_undone_and_their_opposites_are_not(geometry):
     data += 0.15 * stack(geometry, *as_ellipses(degrees=-9))
 
     def error(*turns):
-        (result,) = correct([Sinogram(data, geometry)], replace(MOTION, turns=turns), 0, "a").frames
+        (result,) = correct([Sinogram(data, geometry)], replace(MOTION, turns=turns), 0).frames
         return misfit(result.corrected, still) / misfit(data, still)
 
     assert error(Turn(14, 0.25, (6, -3)), Turn(-9, 0.15)) < 0.25
@@ -247,8 +265,9 @@ def test_every_projector_is_built_on_the_chosen_device(monkeypatch):
     devices, build = set(), SparseRows.of
     monkeypatch.setattr(SparseRows, "of", lambda *given: devices.add(given[-1]) or build(*given))
     head = Sinogram(np.multiply(*head_lines()), FLAT)
-    correct([head], replace(MOTION, attenuation=True, turns="10,0.3"), 0, "a", device="cpu:0")
-    correct(ball_frames([(0,) * 6, (0, 0, 8, 5, 0, 0)]), MOTION, 0, "a", mu_map=ball_map(), device="cpu:0")
+    estimate_attenuation(head, 0, ATTENUATION, "cpu:0")
+    correct([head], replace(MOTION, turns="10,0.3"), 0, device="cpu:0")
+    correct(ball_frames([(0,) * 6, (0, 0, 8, 5, 0, 0)]), MOTION, 0, device="cpu:0")
     assert devices == {"cpu:0"}
 
 
@@ -258,13 +277,29 @@ def ball_map():
 
 
 def test_the_map_moves_with_the_head():
-    """Every frame comes corrected with the map of the first pose, as the loader gives them."""
-    moves, frames = [(0,) * 6, (0, 0, 0, 9, -6, 0)], []
+    moves = [(0,) * 6, (0, 0, 0, 9, -6, 0)]
     paths = [0.0096 * ball_lines(move, slice(1)) for move in moves]
-    for frame, own in zip(ball_frames(moves, 3e7), paths, strict=True):
-        frames.append(replace(frame, values=frame.values * np.exp(paths[0] - own)))
-    with_map, without = (correct(frames, MOTION, 0, "a", mu_map=m).frames[0].corrected for m in (ball_map(), None))
-    assert misfit(with_map, ball_lines()) < 0.6 * misfit(without, ball_lines())
+    frames = [replace(f, values=f.values * np.exp(-own)) for f, own in zip(ball_frames(moves, 3e7), paths, strict=True)]
+    (with_map,) = correct(frames, MOTION, 0, ball_map()).frames
+    (without,) = correct([replace(f, values=f.values * np.exp(paths[0])) for f in frames], MOTION, 0).frames
+    assert misfit(with_map.corrected, ball_lines()) < 0.6 * misfit(without.corrected, ball_lines())
+
+
+def test_aligned_frames_keep_their_times_and_their_levels(tmp_path):
+    moves, levels = [(0,) * 6, (0,) * 6, (4, -3, 9, -8, 5, 3)], (1, 2, 3)
+    frames = [replace(f, values=f.values * level) for f, level in zip(ball_frames(moves), levels, strict=True)]
+    write_stir(tmp_path / "a.hs", frames)
+    asked = ("--method", "fbp", "--matrix", 64, "--correct", "motion", "--align-frames")
+    run("reconstruct", tmp_path / "a.hs", "-o", tmp_path / "out", *asked)
+    image, lps = in_lps(tmp_path / "out/image.nii.gz")
+    assert record(tmp_path / "out/image.json")["FrameTimesStart"] == [0, 60, 120]
+    assert np.abs(trace(tmp_path / "out") - moves).max() < 0.5
+    for centre, radius, value in BALLS[1:]:
+        assert image[np.linalg.norm(lps - centre, axis=-1) < radius - 5].mean(0) == pytest.approx(
+            np.multiply(levels, 1 + value), rel=0.06
+        )
+    one = ("reconstruct", written(tmp_path, ball_lines(), DEEP), "-o", tmp_path / "one", *asked)
+    assert "none to align" in refusal(*one)
 
 
 @pytest.fixture(scope="module")
@@ -284,7 +319,7 @@ def learned(sinogram):
 
 def test_a_turn_is_found_blind_and_undone(subject):
     moved = scan(subject, -11)
-    (result,) = correct([moved], MOTION, 4.4, "a").frames
+    (result,) = correct([moved], MOTION, 4.4).frames
     truth = subject.on_grid(Grid(128, 2.0))
     still, before, after = (misfit(learned(sinogram), truth) for sinogram in (scan(subject), moved, result))
     assert before - after > 0.35 * (before - still)
@@ -297,8 +332,8 @@ def test_weak_evidence_changes_nothing(subject):
     spots = [((57 * np.cos(k), 57 * np.sin(k)), (5 + 2 * k, 5 + 2 * k), 7.0) for k in range(6)]
     phantom = Sinogram(stack(FLAT, ((0, 0), (140, 110)), *spots), FLAT)
     for sinogram in (scan(subject), scan(subject, 9, 0.3, 2e4), phantom, replace(phantom, values=0 * phantom.values)):
-        (result,) = correct([sinogram], MOTION, 4.4, "a").frames
-        assert result.values is sinogram.values and "No motion was corrected" in result.info.notes[-1]
+        (result,) = correct([sinogram], MOTION, 4.4).frames
+        assert np.array_equal(result.values, sinogram.values) and "No motion was corrected" in result.info.notes[-1]
 
 
 def test_cavities_and_a_wedge_stay_cold_in_the_learned_image(subject):

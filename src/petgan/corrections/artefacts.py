@@ -5,28 +5,32 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from petgan.core.data import AttenuationMap
+from petgan.core.data import SCALE, AttenuationMap, ProjectionData
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Array, Pose
-from petgan.core.image import to_patient
+from petgan.core.geometry import Coordinates, Pose
+from petgan.core.image import Image, to_patient
 from petgan.core.progress import Progress, part
 from petgan.core.sinogram import Correction, Sinogram, noted
 from petgan.corrections.attenuation import estimate_attenuation
-from petgan.corrections.motion import blind
-from petgan.corrections.motion.frames import Series, combine, follow
+from petgan.corrections.motion.blind import find_turn
+from petgan.corrections.motion.frames import Series, holds_counts
+from petgan.corrections.motion.merging import merged
+from petgan.corrections.motion.moving import Moving, head_outline, moved_map
 from petgan.corrections.motion.trace import TraceRow, motion_notes, trace_rows, write_trace
-from petgan.corrections.motion.turn import undo_poses
+from petgan.corrections.mu_map import line_integrals
 from petgan.corrections.settings import CorrectionOptions
+from petgan.corrections.terms import survival
 from petgan.corrections.timing import calibrate
 from petgan.io.nifti import write_nifti
 from petgan.io.preview import write_preview
-from petgan.operators.planar import project
+from petgan.operators.rigid import pose_matrix
+
+Held = tuple[list[int], Coordinates | None]  # frames that share a pose, and its move from the reference pose
 
 
 class Mapped(Sequence):
@@ -44,101 +48,118 @@ class Mapped(Sequence):
 
 @dataclass(frozen=True, eq=False)
 class Corrected:
-    frames: Sequence[Sinogram]
-    attenuation: AttenuationMap | None = None  # if it was estimated
+    frames: Sequence[ProjectionData | Moving]
+    attenuation: Image | None = None  # in 1/cm, if it was estimated
     trace: Sequence[TraceRow] = ()  # if motion was followed through frames
 
     def write(self, folder: Path) -> None:
-        if (estimate := self.attenuation) is not None:
-            first = self.frames[0]
-            info = replace(first.info, units="1/cm")
-            image = to_patient(10 * estimate.mu_per_mm, estimate.pixel_mm, first.geometry.plane_mm, info)
-            write_nifti(folder / "attenuation_map.nii.gz", image)
-            write_preview(folder / "attenuation_map.png", image, "Estimated attenuation")
+        if self.attenuation:
+            write_nifti(folder / "attenuation_map.nii.gz", self.attenuation)
+            write_preview(folder / "attenuation_map.png", self.attenuation, "Estimated attenuation")
         if self.trace:
             write_trace(folder / "motion.csv", folder / "motion.png", self.trace)
 
 
 def correct(
-    frames: Sequence[Sinogram],
+    frames: Sequence[ProjectionData],
     options: CorrectionOptions,
     psf_fwhm_mm: float,
-    source_name: str,
-    progress: Progress | None = None,
-    *,
-    mu_map: AttenuationMap | None = None,
+    rebin: Callable[[ProjectionData], Sinogram],
+    finish: Callable[[ProjectionData, bool], ProjectionData] = lambda data, typical: data,
     device: str = "cpu",
+    progress: Progress | None = None,
 ) -> Corrected:
-    """Motion correction merges the frames into one. `mu_map` is the map that they were corrected with."""
-    steps = _Steps(options, psf_fwhm_mm, device)
-    try:
-        if options.attenuation and Correction.ATTENUATION in frames[0].info.corrections:
-            raise PetganError("attenuation is already corrected, by the header or an option. Leave out `attenuation`.")
-        if options.reference_frame is not None and not 1 <= options.reference_frame <= len(frames):
-            raise PetganError(f"has no frame {options.reference_frame}. Give 1 to {len(frames)}.")
-        if options.motion and len(frames) > 1 and not options.turns:
-            return steps.follow_frames(frames, mu_map, progress)
-        total = frames[0] if len(frames) == 1 else Series(frames).total
-        attenuation, frames = steps.attenuate([total] if options.motion else frames, total)
-        return Corrected([steps.rotate_back(frames[0])] if options.motion else frames, attenuation)
-    except PetganError as error:
-        raise (error if source_name in str(error) else PetganError(f"{source_name}: {error}")) from None
+    """Find the outline and the poses in rebinned frames, and apply them to the frames as they were measured.
+
+    Motion correction merges the frames unless they are to be aligned. `finish` adds what depends on the map, such
+    as scatter. It is told whether the data are typical of the reference pose.
+    """
+    if options.reference_frame is not None and not 1 <= options.reference_frame <= len(frames):
+        raise PetganError(f"has no frame {options.reference_frame}. Give 1 to {len(frames)}.")
+    if options.align_frames and len(frames) == 1:
+        raise PetganError("has one frame, so there are none to align. Give `frames`, or leave out `align_frames`.")
+    first = frames[0]
+    attenuated, mu_map = Correction.ATTENUATION in first.info.corrections, first.mu_map
+    if options.attenuation and attenuated:
+        raise PetganError("attenuation is already corrected, by the header or an option. Leave out `attenuation`.")
+    series, notes, trace, estimate = Series(Mapped(frames, rebin)), list[str](), list[TraceRow](), None
+    groups: list[Held] = [(list(range(len(frames))), None)]
+    if followed := options.motion and len(frames) > 1 and not options.turns:
+        motion = series.follow(options.reference_frame and options.reference_frame - 1, device, part(progress, 0, 1))
+        groups = [(motion.members(n), pose if n else None) for n, pose in enumerate(motion.poses)]
+        trace, notes = trace_rows(series.infos, motion), list(motion_notes(motion))
+        if groups[1:] and attenuated and not mu_map:
+            notes.append("Each frame keeps the attenuation correction it came with. With `mu_map`, the map moves too.")
+    if options.attenuation:
+        at_home = series.mean_of(groups[0][0]) if groups[1:] else series.mean
+        mu_map, note = estimate_attenuation(at_home, psf_fwhm_mm, options, device)
+        estimate = to_patient(10 * mu_map.mu_per_mm, mu_map.pixel_mm, first.geometry.plane_mm, first.info)
+        estimate, notes = replace(estimate, units="1/cm"), [*notes, note]
+    mixed: tuple[Pose, ...] = ()
+    if options.motion and not followed:
+        lone = rebin(_with_map(merged(frames), mu_map)) if mu_map and estimate and not options.turns else series.mean
+        mixed, note = _poses_within(lone, options)
+        notes.append(note)
+    typical = sorted(groups[0][0], key=series.durations.__getitem__)[len(groups[0][0]) // 2]
+    merging, moved = options.motion and not options.align_frames and len(frames) > 1, bool(groups[1:] or mixed)
+    if moved:
+        moves = [*(move for _, move in groups if move is not None), *map(pose_matrix, mixed)]
+        support = head_outline(mu_map, moves, first.geometry.plane_mm, series.support) if mu_map else series.support
+
+    def read(held: list[Held], number: int) -> ProjectionData:
+        members, move = held[number]
+        data = _together(frames, members, series) if merging else frames[members[0]]
+        if mu_map and (estimate or move is not None):
+            data = _with_map(data, mu_map if move is None else moved_map(mu_map, move, series.support, data.geometry))
+        data = finish(_marked(data, Correction.MOTION) if moved else data, typical in members)
+        return calibrate(noted(data, *notes))
+
+    def frame(held: list[Held]) -> ProjectionData | Moving:
+        if not mixed and all(move is None for _, move in held):
+            return read(held, 0)
+        times = [sum(series.durations[n] for n in members) for members, _ in held]
+        poses = [(time / sum(times), move) for time, (_, move) in zip(times, held, strict=True)]
+        return Moving(partial(read, held), poses, support, psf_fwhm_mm, device, mixed)
+
+    move_of = {number: move for members, move in groups for number in members}
+    plan = [groups] if merging else [[([number], move_of[number])] for number in range(len(frames))]
+    return Corrected([frame(plan[0])] if len(plan) == 1 else Mapped(plan, frame), estimate, trace)
 
 
-@dataclass(frozen=True)
-class _Steps:
-    options: CorrectionOptions
-    psf_fwhm_mm: float
-    device: str
+def _together(frames: Sequence[ProjectionData], members: list[int], series: Series) -> ProjectionData:
+    """Some of the frames, on the scale of the whole scan and with its timing."""
 
-    def attenuate(
-        self, frames: Sequence[Sinogram], evidence: Sinogram
-    ) -> tuple[AttenuationMap | None, Sequence[Sinogram]]:
-        """If it is asked for: the map that `evidence` shows, and the frames corrected with it."""
-        if not self.options.attenuation:
-            return None, frames
-        estimate, note = estimate_attenuation(evidence, self.psf_fwhm_mm, self.options, self.device)
-        factors = np.exp(project(estimate.mu_per_mm, estimate.pixel_mm, evidence.geometry, device=self.device))
-        corrected = Mapped(frames, lambda frame: _with_attenuation(frame, factors, note))
-        return estimate, list(corrected) if len(frames) == 1 else corrected
+    def scaled(number: int) -> ProjectionData:
+        frame, whole = frames[number], sum(series.durations) / series.durations[number]
+        return frame.scaled(whole, SCALE) if holds_counts(frame.info) else frame
 
-    def rotate_back(self, sinogram: Sinogram) -> Sinogram:
-        """The sinogram with the given rotations undone, or the one that it shows beyond doubt."""
-        poses = [Pose(turn.share, math.radians(turn.degrees), turn.shift_xy_mm) for turn in self.options.turns]
-        origin = "as given"
-        if not poses:
-            evidence = blind.find_turn(fill_gaps(sinogram), sinogram.geometry)
-            if not evidence.convincing:
-                advice = "Frames or list mode show smaller moves, and `turns` takes a known one."
-                return noted(sinogram, f"No motion was corrected, and the data are unchanged: {evidence}. {advice}")
-            poses, origin = [evidence.pose], f"estimated from the data ({evidence})"
-        reference = Pose(share=1 - sum(pose.share for pose in poses))
-        still = undo_poses(sinogram, (reference, *poses), self.psf_fwhm_mm, self.device)
-        return _marked(still, Correction.MOTION, f"Motion was modelled as {' '.join(map(_typed, poses))}, {origin}.")
-
-    def follow_frames(
-        self, frames: Sequence[Sinogram], mu_map: AttenuationMap | None, progress: Progress | None
-    ) -> Corrected:
-        series, estimate, reference = Series(frames, self.device), None, self.options.reference_frame
-        motion = follow(series, reference and reference - 1, part(progress, 0, 0.6))
-        if self.options.attenuation:
-            estimate, frames = self.attenuate(frames, series.summed(motion.members(0)))
-            series, mu_map = Series(frames, self.device), estimate
-        combined = noted(combine(series, motion, mu_map, part(progress, 0.6, 1)), *motion_notes(motion))
-        if len(motion.poses) > 1:
-            unmoved = not mu_map and Correction.ATTENUATION in combined.info.corrections
-            note = "Each frame keeps the attenuation correction it came with. With `mu_map`, the map would move too."
-            combined = _marked(combined, Correction.MOTION, *[note] * unmoved)
-        return Corrected([combined], estimate, trace_rows(series.infos, motion))
+    data = merged(map(scaled, members))
+    return replace(data, info=series.spanning(data.info))
 
 
-def _with_attenuation(frame: Sinogram, factors: Array, note: str) -> Sinogram:
-    multiplier = factors if frame.multiplier is None else factors * frame.multiplier
-    return calibrate(_marked(replace(frame, multiplier=multiplier), Correction.ATTENUATION, note))
+def _with_map(data: ProjectionData, mu_map: AttenuationMap) -> ProjectionData:
+    factors = {
+        **data.factors,
+        Correction.ATTENUATION: survival(data.layout, partial(line_integrals, mu_map, data.layout)),
+    }
+    return _marked(replace(data, mu_map=mu_map, factors=factors), Correction.ATTENUATION)
 
 
-def _marked(sinogram: Sinogram, done: Correction, *notes: str) -> Sinogram:
-    return noted(replace(sinogram, info=replace(sinogram.info, corrections=sinogram.info.corrections | {done})), *notes)
+def _marked(data: ProjectionData, done: Correction) -> ProjectionData:
+    return replace(data, info=replace(data.info, corrections=data.info.corrections | {done}))
+
+
+def _poses_within(sinogram: Sinogram, options: CorrectionOptions) -> tuple[tuple[Pose, ...], str]:
+    """The given rotations, or the one that a sinogram shows beyond doubt, after the reference pose. And a note."""
+    poses, origin = [Pose(t.share, math.radians(t.degrees), t.shift_xy_mm) for t in options.turns], "as given"
+    if not poses:
+        evidence = find_turn(fill_gaps(sinogram), sinogram.geometry)
+        if not evidence.convincing:
+            advice = "Frames or list mode show smaller moves, and `turns` takes a known one."
+            return (), f"No motion was corrected, and the data are unchanged: {evidence}. {advice}"
+        poses, origin = [evidence.pose], f"estimated from the data ({evidence})"
+    note = f"Motion was modelled as {' '.join(map(_typed, poses))}, {origin}."
+    return (Pose(share=1 - sum(pose.share for pose in poses)), *poses), note
 
 
 def _typed(pose: Pose) -> str:

@@ -69,7 +69,7 @@ class Scan:
         self._survey = survey(source, counts, options, "norm" in files)
         self.count_size = self._survey.count_size
         self._conventions: Conventions | None = None
-        self._simulators: dict[int, SingleScatter] = {}  # of the last bed
+        self._simulators: dict[AttenuationMap | None, SingleScatter] = {}  # of the last map
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -108,21 +108,20 @@ class Scan:
         files = terms.find_terms(self._named, self._options, self._sources, frame, bed)
         return source, files, self._read(source, terms.working_layout(source, files))
 
-    def data(self, frame: int = 0, bed: int = 0) -> ProjectionData:
-        """One frame of one bed, with its segments and TOF bins, and every correction that is at hand."""
+    def data(self, frame: int = 0, bed: int = 0, bare: bool = False) -> ProjectionData:
+        """One frame of one bed, with its segments, TOF bins and corrections. `bare` leaves `finished` to the caller."""
         source, data = self._sources[frame][bed], self.measured(frame, bed)
-        if data.mu_map and self._options.mu_check and frame == self.reference:
-            from petgan.corrections.map_check import check  # SciPy is slow to import
-
-            assert isinstance(data.mu_map, PlacedMap)
-            data = noted(data, *check(data.mu_map, data))
-        data = self.completed(data, bed, typical=frame == self.reference)
+        data = data if bare else self.finished(data, bed, typical=frame == self.reference)
         for name, factor in ((KEPT, 1 / source.kept), (SCALE, source.rescale)):
             data = data.scaled(factor, name) if factor != 1 else data
         return self._in_time(data, source.imported)
 
-    def completed(self, data: ProjectionData, bed: int = 0, typical: bool = False) -> ProjectionData:
-        """With the TOF and segment signs that the scan itself shows, and with its scatter."""
+    def finished(self, data: ProjectionData, bed: int = 0, typical: bool = True) -> ProjectionData:
+        """With the TOF and segment signs that the scan shows, and with its scatter. Typical data check a given map."""
+        if typical and self._options.mu_check and isinstance(data.mu_map, PlacedMap):
+            from petgan.corrections.map_check import check  # SciPy is slow to import
+
+            data = noted(data, *check(data.mu_map, data))
         wanted = self._options.scatter_correction and Correction.SCATTER not in data.info.corrections
         if not (data.needs_volume or (wanted and data.mu_map)):
             return data
@@ -131,9 +130,9 @@ class Scan:
         from petgan.corrections.conventions import check_conventions
 
         def simulator(coarse: Coarse) -> SingleScatter:
-            if bed not in self._simulators:
-                self._simulators = {bed: scatter.simulator_for(coarse)}
-            return self._simulators[bed]
+            if data.mu_map not in self._simulators:
+                self._simulators = {data.mu_map: scatter.simulator_for(coarse)}
+            return self._simulators[data.mu_map]
 
         coarse = Coarse(data)
         if self._conventions is None:

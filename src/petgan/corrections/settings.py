@@ -63,6 +63,7 @@ class CorrectionOptions(Options):
     reference_frame: int | None = _option(
         None, "--reference-frame", "Bring all frames to this one's pose, from 1. Default: the pose held longest.", "N"
     )
+    align_frames: bool = _option(False, "--align-frames", "Keep the frames, each brought to the reference pose.")
     cold_rim_mm: float | None = _option(
         None,
         "--cold-rim",
@@ -75,8 +76,11 @@ class CorrectionOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for owner, names in (("motion", {"turns", "reference_frame"}), ("attenuation", {"skull", "cold_rim_mm"})):
+        owned = {"motion": {"turns", "reference_frame", "align_frames"}, "attenuation": {"skull", "cold_rim_mm"}}
+        for owner, names in owned.items():
             if not getattr(self, owner) and (stray := sorted(names & self.given().keys())):
                 raise PetganError(f"`{stray[0]}` belongs to `{owner}`. Add that, or leave it out.")
+        if self.align_frames and self.turns:
+            raise PetganError("`turns` describes one sinogram, and `align_frames` needs several. Give one of them.")
         if sum(turn.share for turn in self.turns) >= 1:
             raise PetganError("`turns`: the shares leave no time at the reference pose. They must add up to under 1.")

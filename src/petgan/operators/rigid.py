@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from petgan.core.geometry import Array, Coordinates
+from petgan.core.geometry import Array, Coordinates, Pose
 from petgan.core.image import scanner_to_lps
+
+Moves = tuple[tuple[float, Coordinates], ...]  # each share of the time, and its move of points (plane, y, x) in mm
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ def rotation(axis: Coordinates, angle_rad: float) -> Coordinates:
     """The 3 x 3 matrix, by Rodrigues' formula."""
     cross = np.cross(np.eye(3), axis / (np.linalg.norm(axis) or 1))
     return np.eye(3) + np.sin(angle_rad) * cross + (1 - np.cos(angle_rad)) * cross @ cross
+
+
+def pose_matrix(pose: Pose) -> Coordinates:
+    """The 4 x 4 matrix that moves a point (plane, y, x)."""
+    matrix = np.eye(4)
+    matrix[:3, :3], matrix[1:3, 3] = rotation(np.array([-1.0, 0, 0]), pose.turn_rad), pose.shift_xy_mm[::-1]
+    return matrix
 
 
 def inverse(matrix: Coordinates) -> Coordinates:

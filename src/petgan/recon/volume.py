@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, partial, reduce
 
 import numpy as np
 import torch
@@ -66,13 +66,17 @@ def reconstruct_volume(
     device: str = "cpu",
     progress: Progress | None = None,
     support: Support | None = None,
+    model_of: Callable[[Lattice, int, float, str], VolumeModel] | None = None,
 ) -> Estimate:
-    """Reconstruct counts with all their segments and TOF bins. `support` saves the search for it."""
+    """Reconstruct counts with all their segments and TOF bins. `support` saves the search for it.
+
+    `model_of` builds a model that holds more than `data`, such as the other poses of a head.
+    """
     method = method.ready(data.info, data.geometry, device)
     stack = Sinogram(direct_sum(data.layout, data.prompts), data.geometry)
     lattice = lattice_for(stack, grid, support or support_of(data) or whole_field(data.geometry))
     with torch.inference_mode():
-        model = VolumeModel(data, lattice, method.subset_count, method.blur_mm, device)
+        model = (model_of or partial(VolumeModel, data))(lattice, method.subset_count, method.blur_mm, device)
     estimate = solve(model, method, progress)
     joined = ("The counts are too few for so many subsets, so fewer were used.",) * model.joined
     return replace(estimate, notes=estimate.notes + joined)
@@ -114,6 +118,12 @@ class _Joined:
         return reduce(Tensor.add_, (operator.adjoint(part) for operator, part in parts))
 
 
+def together(parts: list[Subset]) -> Subset:
+    operator = _Joined(tuple(part.operator for part in parts), tuple(len(part.counts) for part in parts))
+    counts, offset = torch.cat([part.counts for part in parts]), torch.cat([part.offset for part in parts])
+    return Subset(operator, counts, offset, torch.stack([part.sensitivity for part in parts]).sum(0))
+
+
 class VolumeModel:
     """An `AcquisitionModel` that holds only the non-empty bins. The factors are the same in every TOF bin."""
 
@@ -147,7 +157,8 @@ class VolumeModel:
         self._views: list[_Views] = []
         for projector in system.subsets:
             self._add_subset(projector, tallies.pop(0), factors[:, projector.views].contiguous(), additive)
-        self.subsets = self._enough_counts(trues / self._count_size)
+        self.trues = trues / self._count_size
+        self.subsets = self._enough_counts(self.trues)
 
     def _enough_counts(self, trues: float) -> list[Subset]:
         """A voxel that a subset's few lines all miss would die, so sparse subsets are joined, and then used again."""
@@ -158,11 +169,7 @@ class VolumeModel:
         )  # in pairs, to show the noise
         if count >= len(self._parts):
             return self._parts
-        joined = []
-        for parts in (self._parts[first::count] for first in range(count)):
-            operator = _Joined(tuple(part.operator for part in parts), tuple(len(part.counts) for part in parts))
-            counts, offset = torch.cat([part.counts for part in parts]), torch.cat([part.offset for part in parts])
-            joined.append(Subset(operator, counts, offset, torch.stack([part.sensitivity for part in parts]).sum(0)))
+        joined = [together(self._parts[first::count]) for first in range(count)]
         return joined * math.ceil(min(_FEWEST_UPDATES, len(self._parts)) / count)
 
     def _lines(self, readers: Iterable[Reader]) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from petgan.core.data import ProjectionData
 from petgan.core.errors import PetganError
@@ -13,9 +13,10 @@ from petgan.corrections.scan import Rebinning, Scan
 from petgan.io.frame_store import FrameStore
 
 if TYPE_CHECKING:
+    from petgan.corrections.motion.moving import Moving
     from petgan.operators.support import Support
 
-Bed = Sinogram | ProjectionData
+Bed: TypeAlias = "Sinogram | ProjectionData | Moving"
 _HELD_BYTES = 1 << 30  # of 3D data; frames beyond them are read again when they are needed
 
 
@@ -30,9 +31,18 @@ class Frames:
         self._stacks, self._stored = FrameStore[Sinogram](spill), set[tuple[int, int]]()
         self._held: dict[tuple[int, int], ProjectionData] = {}
         self._spill = spill
-        self._replaced: Sequence[Bed] | None = None
+        self._replaced: Sequence[ProjectionData | Moving] | None = None
+        self._bare: dict[int, ProjectionData] = {}  # the last one
 
-    def replace(self, frames: Sequence[Bed]) -> None:
+    def bare(self, frame: int) -> ProjectionData:
+        """A frame of the first bed, for corrections that decide its attenuation map, and so its scatter."""
+        if frame not in self._bare:
+            self._bare = {frame: (data := self.scan.data(frame, bare=True))}
+            if (frame, 0) not in self.totals:
+                self.totals[frame, 0] = data.totals() if data.totals else None
+        return self._bare[frame]
+
+    def replace(self, frames: Sequence[ProjectionData | Moving]) -> None:
         """Put corrected frames, of one bed each, in the place of the measured ones."""
         self.count, self._replaced, self.supports = len(frames), frames, {}
         self._held, self._stacks, self._stored = {}, FrameStore[Sinogram](self._spill), set()
@@ -42,7 +52,7 @@ class Frames:
         key, number = (frame, bed), frame * self.beds + bed
         if key in self._stored:
             return self._stacks.get(number)
-        data = self._held.get(key) or (self._replaced[frame] if self._replaced else self.scan.data(frame, bed))
+        data: Bed = self._held.get(key) or (self._replaced[frame] if self._replaced else self.scan.data(frame, bed))
         if isinstance(data, ProjectionData):
             if not self._replaced and key not in self.totals:
                 self.totals[key] = data.totals() if data.totals else None
@@ -53,6 +63,12 @@ class Frames:
             if data.needs_volume and data.layout.is_3d:  # so that all methods share one outline, and so one grid
                 self.support(frame, bed, data)
             data = self._stack(data)
+        elif not isinstance(data, Sinogram):
+            self.supports[key] = data.support
+            if self._volumes and data.first.needs_volume and not stack:
+                return data
+            data = data.stack(self._stack)
+            keep &= not stack
         if keep:
             self._stacks.put(number, data, 3 * data.values.nbytes)  # with its two terms
             self._stored.add(key)
@@ -63,7 +79,9 @@ class Frames:
         from petgan.recon.volume import support_of
 
         if (frame, bed) not in self.supports:
-            self.supports[frame, bed] = find_support(data) if isinstance(data, Sinogram) else support_of(data)
+            self.supports[frame, bed] = (
+                support_of(data) if isinstance(data, ProjectionData) else find_support(cast(Sinogram, data))
+            )
         return self.supports[frame, bed]
 
     def _held_bytes(self, data: ProjectionData) -> float:
@@ -75,8 +93,6 @@ class Frames:
 
     def _stack(self, data: ProjectionData) -> Sinogram:
         if self._rebinning == Rebinning.NONE and data.layout.is_3d:
-            cause = (
-                "this method, or this correction, works on 2D stacks" if data.events else "these data are not counts"
-            )
+            cause = "this method works on 2D stacks" if data.events else "these data are not counts"
             raise PetganError(f'{self.scan.path}: {cause}, so they must be rebinned. Leave out `rebinning="none"`.')
         return self.scan.rebinned(data)

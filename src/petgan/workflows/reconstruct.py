@@ -5,16 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from pydicom import Dataset
 
-from petgan.core.data import direct_sum
+from petgan.core.data import ProjectionData, direct_sum
 from petgan.core.device import choose_device
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Grid
@@ -76,14 +75,13 @@ def prepare(
         load = replace(load, frames=f"every {MOTION_FRAME_S:g}s")
     scan = open_scan(source, load, part(progress, 0, 0.3))
     frames = Frames(scan, load.rebinning, set(methods) != {Method.FBP}, spill)
-    typical, subject = (
-        frames.bed(scan.reference, keep=True),
-        subject or options.subject or default_subject(source, scan.name),
-    )
-    geometry = typical.geometry
-    _check_size(source, scan.beds * geometry.planes, 1 if options.correct.motion else len(scan), options)
+    correcting, subject = options.correct, subject or options.subject or default_subject(source, scan.name)
+    bare = correcting.motion or correcting.attenuation
+    typical = frames.bare(scan.reference) if bare else frames.bed(scan.reference, keep=True)
+    geometry, merging = typical.geometry, correcting.motion and not correcting.align_frames
+    _check_size(source, scan.beds * geometry.planes, 1 if merging else len(scan), options)
     study = _study(subject, typical, options)
-    if corrected := _correct(source, frames, options, part(progress, 0.4, 0.8)):
+    if corrected := _correct(source, frames, options, part(progress, 0.4, 0.8)) if bare else None:
         frames.replace(corrected.frames)
 
     from petgan.operators.support import whole_field
@@ -119,8 +117,9 @@ def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None
             if isinstance(bed, Sinogram):
                 solved.append(run.reconstruct(bed, *how))
             else:
-                solved.append(reconstruct_volume(bed, *how))
-                kind = bed.kind
+                data, model_of = (bed, None) if isinstance(bed, ProjectionData) else (bed.first, bed.model)
+                solved.append(reconstruct_volume(data, *how, model_of))
+                kind = data.kind
             bed_infos.append(bed.info)
             sensitivities += [plane_sensitivity(bed)] if frames.beds > 1 else []
         volume, info = stitch_beds([one.values for one in solved], bed_infos, sensitivities, bed.geometry.plane_mm)
@@ -165,7 +164,9 @@ def _network(weights: str | None, sha256: str | None, device: str, _changed: int
 
 
 def _study(subject: str, first: Bed, options: ReconstructOptions) -> Dataset:
-    values = first.values if isinstance(first, Sinogram) else direct_sum(first.layout, first.prompts)
+    values = (
+        direct_sum(first.layout, first.prompts) if isinstance(first, ProjectionData) else cast(Sinogram, first).values
+    )
     fingerprint = hashlib.sha256(np.ascontiguousarray(values[::4]).data).digest()
     study = new_study(subject, first.info.scan_start, fingerprint)
     if options.like:
@@ -175,20 +176,24 @@ def _study(subject: str, first: Bed, options: ReconstructOptions) -> Dataset:
     return study
 
 
-def _correct(source: Path, frames: Frames, options: ReconstructOptions, progress: Progress) -> Corrected | None:
-    if not (options.correct.motion or options.correct.attenuation):
-        return None
+def _correct(source: Path, frames: Frames, options: ReconstructOptions, progress: Progress) -> Corrected:
     from petgan.corrections.artefacts import Mapped, correct
 
     scan = frames.scan
-    first = frames.bed(scan.reference)
+    first = frames.bare(scan.reference)
     if scan.beds > 1:
         raise PetganError(f"{source}: `motion` and `attenuation` take one bed position. Reconstruct each on its own.")
     psf_fwhm_mm, device = resolution_mm(options.psf_fwhm_mm, first.info, first.geometry), choose_device(options.device)
-    mu_map = scan.mu_map if options.correct.motion and len(scan) > 1 else None
-    measured = copy(frames)
-    stacks = Mapped(range(len(scan)), lambda number: measured.bed(number, stack=True))
-    return correct(stacks, options.correct, psf_fwhm_mm, str(source), progress, mu_map=mu_map, device=device)
+
+    def finish(data: ProjectionData, typical: bool) -> ProjectionData:
+        return scan.finished(data, typical=typical)
+
+    try:
+        bare = Mapped(range(len(scan)), frames.bare)
+        return correct(bare, options.correct, psf_fwhm_mm, scan.rebinned, finish, device, progress)
+    except PetganError as error:
+        named = any(str(error).startswith(f"{path}:") for path in (source, scan.path, options.load.mu_map))
+        raise (error if named else PetganError(f"{source}: {error}")) from None
 
 
 def _check_size(source: Path, planes: int, frames: int, options: ReconstructOptions) -> None:
