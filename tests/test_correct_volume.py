@@ -1,16 +1,26 @@
 """`--correct` on 3D list mode from the photon Monte Carlo, and the operators that it adds."""
 
+from dataclasses import replace
+
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 from simulated import in_lps, record, run
 
-from petgan.core.geometry import centres_mm
+from petgan.core.data import Additive, Events, Product, ProjectionData, Uniform
+from petgan.core.geometry import Grid, Pose, SinogramGeometry, centres_mm
+from petgan.core.segments import Layout, siemens_segments
+from petgan.core.sinogram import ScanInfo, Statistics
+from petgan.corrections.motion.merging import merged
+from petgan.operators.rigid import pose_matrix
+from petgan.operators.support import Lattice, Support
+from petgan.recon.moving import Warp
 
 SPOTS = ((34, -18, 6), (-30, -24, -8), (-14, 36, 8), (24, 30, -6))  # LPS
 MOVE = (6, -4, 14, -9, 7, 4)
 SCANNER = ("--list-mode", "--scanner", "mct", "--planes", 39, "--bins", 96, "--views", 56, "--duration", 40)
-QUICK = ("--method", "osem", "--matrix", 64, "--pixel-size", 3, "--iterations", 2)
+QUICK = ("--method", "osem", "--matrix", 64, "--pixel-size", 3)
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +37,9 @@ def moved(tmp_path_factory):
     return folder
 
 
-def reconstructed(scan, out, *options):
+def reconstructed(scan, out, *options, iterations=2):
     """The image over the truth's level, and where its voxels lie."""
-    run("reconstruct", scan / "scan.l", *norm(scan), "-o", out, *QUICK, *options)
+    run("reconstruct", scan / "scan.l", *norm(scan), "-o", out, *QUICK, "--iterations", iterations, *options)
     image, lps = in_lps(out / "image.nii.gz")
     return image / record(scan / "simulation.json")["bq_per_ml"], lps
 
@@ -56,11 +66,61 @@ def test_a_moved_subject_comes_back_to_its_first_pose_with_its_map(moved, tmp_pa
         scan, tmp_path, "--mu-map", moved / "mu.nii", "--correct", "motion", "--frames", "4x10s", *more
     )
     facts = record(tmp_path / "image.json")
-    print(
-        more,
-        spot_means(image, lps) / sides(image, lps).mean(),
-        sides(image, lps),
-        facts["DataMisfit"],
-        facts["Notes"],
-        open(tmp_path / "motion.csv").read(),
+    assert ("3D TOF" in facts["ReconMethodName"]) == ("--rebin" not in more) and facts["DataMisfit"] < 1.15
+    assert {"motion", "scatter"} < set(facts["CorrectionsApplied"]) and facts["FrameDuration"] in ([40], [10] * 4)
+    if "--align-frames" in more:
+        image = image[..., 2:].mean(-1)
+    near, far = sides(image, lps)
+    assert near == pytest.approx(far, rel=0.08)
+    assert spot_means(image, lps).mean() / ((near + far) / 2) == pytest.approx(8, rel=0.1)
+
+
+def test_a_given_move_within_one_frame_is_modelled_in_3d(moved, tmp_path):
+    asked = ("--mu-map", moved / "mu.nii", "--rigid", "0,0,40,0,0,0", "--counts", "150k")
+    run("simulate", moved / "a.nii", "-o", tmp_path / "scan", *SCANNER, *asked)
+    known = ("--mu-map", moved / "mu.nii", "--correct", "motion", "--turn", "40,0.5", "--frames", "40s")
+    image, lps = reconstructed(tmp_path / "scan", tmp_path / "out", *known, iterations=5)
+    assert spot_means(image, lps).mean() > 6.5 * sides(image, lps).mean()  # 4.5 if nothing is done
+
+
+def test_an_estimated_map_gives_the_attenuation_and_the_scatter_of_the_true_one(moved, tmp_path):
+    scan, levels = tmp_path / "scan", []
+    run("simulate", moved / "plain.nii", "-o", scan, *SCANNER, "--mu-map", moved / "mu.nii", "--counts", "150k")
+    estimated = ("--correct", "attenuation", "--no-skull")
+    for n, asked in enumerate((("--mu-map", moved / "mu.nii"), estimated, (*estimated, "--rebin", "ssrb"))):
+        levels.append(sides(*reconstructed(scan, tmp_path / f"{n}", *asked)).mean())
+        assert {"attenuation", "scatter"} < set(record(tmp_path / f"{n}/image.json")["CorrectionsApplied"])
+    assert levels[1:] == pytest.approx(levels[:1] * 2, rel=0.04)
+
+
+@pytest.mark.parametrize("dead_time", [False, True])
+def test_merged_frames_keep_every_count_and_sum_their_terms(dead_time):
+    layout = Layout(SinogramGeometry(5, 4, 6, 2.0, 2.0), siemens_segments(3, 3, 2), 3, 400.0)
+    rng, frames = np.random.default_rng(0), []
+    norm = Uniform(rng.random((1, 4, 6), np.float32))
+    for n in (1, 2, 3):
+        own = {"dead time": Uniform(rng.random((1, 4, 6), np.float32))} if dead_time else {}
+        data = ProjectionData(
+            layout, ScanInfo(duration_s=n), Statistics.POISSON, Uniform.of(n), lambda n=n: iter([Events(np.arange(n))])
+        )
+        data = replace(data, factors={"normalisation": norm, **own}, additive={"randoms": Additive(Uniform.of(n / 10))})
+        frames.append(data.scaled(1 / n**2, "frame length"))
+    total, segment = merged(frames), layout.segments[1]
+    assert sum(len(part.addresses) for part in total.events()) == total.prompts(segment) == 6
+    assert total.additive["randoms"].read(segment) == pytest.approx(0.6)
+    assert Product(total.detection)(segment) == pytest.approx(
+        sum(Product(f.detection)(segment) for f in frames), rel=1e-5
     )
+
+
+def test_a_warp_moves_a_blob_as_told_and_has_an_exact_adjoint():
+    lattice = Lattice(Grid(40, 2.0), Support((30.0,) * 16), SinogramGeometry(1, 8, 64, 3.0, 2.0))
+    move = pose_matrix(Pose(1, np.radians(90), (3, -5)))
+    move[0, 3] = 4
+    warp = Warp.of(((0.25, np.eye(4)), (0.75, move)), lattice, 11, "cpu")
+    points = np.stack(np.broadcast_arrays(*lattice.xy_mm.T[..., None], centres_mm(11, 3.0)), -1)
+    blob = torch.from_numpy(np.exp(-np.square(points - (12, 0, -2)).sum(-1) / 18, dtype=np.float32))
+    centre = np.average(points, (0, 1), warp.forward(blob).numpy())
+    assert centre == pytest.approx(0.25 * np.array([12, 0, -2]) + 0.75 * np.array([3, 7, 2]), abs=0.05)
+    one, other = torch.rand(2, *blob.shape, generator=torch.Generator().manual_seed(0))
+    assert float((warp.forward(one) * other).sum()) == pytest.approx(float((one * warp.adjoint(other)).sum()), rel=1e-5)
