@@ -115,7 +115,9 @@ class Recorder:
         expected = rate * 1000 * exposure_s((ms.start / 1000, ms.stop / 1000))
         addresses, scattered = body.emit(rng.poisson(expected), rng)
         trues, addresses = int((~scattered).sum()), addresses if self.scatter else addresses[~scattered]
-        randoms, delayeds = (self.detector.randoms(rng.poisson(self.randoms * trues), rng, late) for late in (0, 1))
+        randoms, delayeds = (
+            self.detector.randoms(rng.poisson(self.randoms * trues), rng, late) for late in (False, True)
+        )
         events = np.concatenate([addresses + _PROMPT, randoms + _PROMPT, delayeds])
         ticks = np.arange(ms.start, ms.stop)
         order = np.argsort(np.append(ticks, rng.integers(ms.start, ms.stop, len(events))), kind="stable")

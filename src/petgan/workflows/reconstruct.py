@@ -117,9 +117,9 @@ def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None
             if isinstance(bed, Sinogram):
                 solved.append(run.reconstruct(bed, *how))
             else:
-                data, model_of = (bed, None) if isinstance(bed, ProjectionData) else (bed.first, bed.model)
-                solved.append(reconstruct_volume(data, *how, model_of))
-                kind = data.kind
+                bed, model_of = (bed, None) if isinstance(bed, ProjectionData) else (bed.first, bed.model)
+                solved.append(reconstruct_volume(bed, *how, model_of))
+                kind = bed.kind
             bed_infos.append(bed.info)
             sensitivities += [plane_sensitivity(bed)] if frames.beds > 1 else []
         volume, info = stitch_beds([one.values for one in solved], bed_infos, sensitivities, bed.geometry.plane_mm)
