@@ -2,17 +2,21 @@
 
 import csv
 import json
+from itertools import product
 
 import nibabel
 import numpy as np
 import pytest
 from PIL import Image as Picture
+from scipy import ndimage
 from typer.testing import CliRunner
 
 from petgan.cli.main import app
 from petgan.core.errors import PetganError
+from petgan.core.geometry import centres_mm
 from petgan.io.images.folder import open_image_folder
 from petgan.training import dataset as measures
+from petgan.training import phantoms
 from petgan.training.dataset import build_dataset
 
 RAMP = np.tile(np.arange(256, dtype=np.float32) / 255, (256, 1))
@@ -26,6 +30,38 @@ def test_measures_of_images_with_known_values():
     assert measures.symmetry((RAMP + RAMP.T) / 2) == pytest.approx(0, abs=1e-5)
     assert measures.fractal_dimension(RAMP) == pytest.approx(2, abs=0.01)
     assert measures.fractal_dimension(np.indices((256, 256)).sum(0) % 2) == pytest.approx(3)
+
+
+def drawn(source, seed):
+    axes = [centres_mm(count, 3.0) for count in (12, 80, 70)]
+    return source(axes, np.random.default_rng(seed))
+
+
+def test_tracers_have_their_own_contrast_on_the_same_anatomy():
+    axes, ratios = [centres_mm(count, 3.0) for count in (12, 80, 70)], {}
+    for source, seed in product((phantoms.brain, phantoms.amyloid, phantoms.tau), range(3)):
+        labels, activity = (
+            phantoms._posed_head(axes, np.random.default_rng(seed))[0].numpy(),
+            drawn(source, seed).activity,
+        )
+        ratios.setdefault(source, []).append(np.median(activity[labels == 2]) / np.median(activity[labels == 3]))
+    assert np.median(ratios[phantoms.brain]) > 2.5
+    assert 0.3 < np.median(ratios[phantoms.amyloid]) < 1.4
+    assert 0.6 < np.median(ratios[phantoms.tau]) < 2
+
+
+@pytest.mark.parametrize(
+    ("name", "contrast", "spots"), [("striatal", 2.5, 1), ("vessels", 4, 3), ("torso", 4, 1), ("lesions", 1.6, 12)]
+)
+def test_hot_structures_are_small_and_stand_out(name, contrast, spots):
+    counts = []
+    for seed in range(3):
+        phantom = drawn(phantoms.GENERATORS[name], seed)
+        inside = phantom.activity[phantom.density > 0]
+        hot = phantom.activity > contrast * np.median(inside)
+        assert hot.sum() < 0.3 * inside.size
+        counts.append(ndimage.label(hot)[1])
+    assert np.median(counts) >= spots
 
 
 def test_a_set_is_seeded_and_its_table_describes_its_files(tmp_path):

@@ -153,6 +153,26 @@ def test_overshoot_is_measured_from_the_highest_neighbour(noise):
     assert losses.overshoot_loss(1.03 * ceiling, target, weight, noise) == 0
 
 
+def test_the_lesion_loss_sees_a_lesions_mean_and_maximum_and_nothing_else():
+    flat = torch.ones(1, 1, 9, 30, 30)
+    target = flat.clone()
+    target[..., 3:6, 5:8, 5:8] = 4
+    spiky, elsewhere = target.clone(), target.clone()
+    spiky[..., 4, 6, 5:7] += torch.tensor([2.0, -2.0])
+    elsewhere[..., 20:, 20:] = 9
+    assert float(losses.lesion_loss(flat, target, 2 * flat)) == pytest.approx(2 * (3**2 + 3**2) / 2)
+    assert float(losses.lesion_loss(spiky, target, flat)) == pytest.approx(2**2 / 2)
+    assert losses.lesion_loss(elsewhere, target, flat) == losses.lesion_loss(target, flat, flat) == 0
+
+
+def test_the_likelihood_is_best_where_the_deviation_is_the_rms_error():
+    error, level = torch.tensor([1.0, -7.0, 99.0]), torch.tensor([3.0, 3.0, 0.0])
+    for guess, sign in ((4.0, -1), (5.0, 0), (6.0, 1)):
+        deviation = torch.tensor(guess, requires_grad=True)
+        losses.likelihood_loss(error, deviation.expand(3), level).backward()
+        assert np.sign(round(float(deviation.grad), 5)) == sign
+
+
 @pytest.mark.parametrize(
     ("layers", "taps"), [((2, 2, 4, 4, 4), (1, 6, 11, 20, 29)), ((2, 2, 3, 3, 3), (1, 6, 11, 18, 25))], ids=["19", "16"]
 )

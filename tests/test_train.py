@@ -19,11 +19,11 @@ from typer.testing import CliRunner
 from petgan.cli.main import app
 from petgan.core.errors import PetganError
 from petgan.networks.weights import load_weights, tensors_sha256
-from petgan.training import run_folder
+from petgan.training import phantoms, run_folder
 from petgan.training.data import Batch, cached
 from petgan.training.loop import Trainer
 from petgan.training.recipes import LOSSES, adapt_recipe, open_data, read_recipe
-from petgan.training.run import train
+from petgan.training.run import Run, train
 
 # The process kills itself as it is about to take the given step, with no chance to tidy up.
 KILLED_AT_STEP_7 = """
@@ -165,18 +165,81 @@ def test_two_processes_take_the_step_of_their_joint_batch(site, tmp_path):
         torch.testing.assert_close(joint[key], (momenta[0][key] + momenta[1][key]) / 2, rtol=1e-3, atol=1e-7)
 
 
-def test_fine_tuning_starts_from_the_weights_and_uses_the_users_images(site, tmp_path):
+def test_fine_tuning_starts_from_the_weights_and_scores_them_before_and_after(site, tmp_path):
     (tmp_path / "own").mkdir()
     Picture.fromarray(np.random.default_rng(0).integers(255, size=(30, 40), dtype=np.uint8)).save(
         tmp_path / "own/a.png"
     )
     options = ["--images", tmp_path / "own", "--start-from", site.run, "--set", "data.extra_share=1", "--steps", 2]
     slow = [f"--set=stage.{stage}.learning_rate=[1e-6, 1e-6]" for stage in (1, 2)]
-    assert petgan(site.compact, "-o", tmp_path / "run", *options, *slow).exit_code == 0
+    output = petgan(site.compact, "-o", tmp_path / "run", *options, *slow).output
     before, after = (load_weights(folder).generator.state_dict() for folder in (site.run, tmp_path / "run"))
     assert 0 < max((before[key] - after[key]).abs().max() for key in before) < 1e-4
-    own, usual = (run_folder.read_checkpoint(f).log[-1]["validation_pixel"] for f in (tmp_path / "run", site.run))
-    assert own != pytest.approx(usual, rel=0.01)
+    (first, *_, last), earlier = (run_folder.read_checkpoint(f).log for f in (tmp_path / "run", site.run))
+    assert first["validation_pixel"] == pytest.approx(earlier[-1]["validation_pixel"], rel=1e-4)
+    assert first["validation_own_pixel"] != pytest.approx(first["validation_pixel"], rel=0.01)
+    assert "Loaded 1 image of yours. With fewer than 5" in output
+    figures = f"error {first['validation_own_pixel']:.4g} to {last['validation_own_pixel']:.4g}"
+    assert f"On your images, before and after: {figures}" in output
+    assert output.count("about the same") == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "verdict"), [(0.4, "(-20.0%), SSIM 0.800 to 0.900. The new weights are better"), (0.6, "worse")]
+)
+def test_the_verdict_follows_the_error(error, verdict):
+    log = [{"step": n, "validation_pixel": e, "validation_ssim": s} for n, e, s in ((0, 0.5, 0.8), (9, error, 0.9))]
+    (line,) = Run(None, True, log).comparison()
+    assert verdict in line
+    assert not Run(None, True, log[1:]).comparison()
+
+
+@pytest.mark.parametrize("preset", ["compact", "paper"])
+def test_the_images_that_score_a_run_are_not_those_that_train_it(site, tmp_path, monkeypatch, preset):
+    for width in range(10, 16):
+        Picture.new("L", (width, 9), 200).save(tmp_path / f"{width}.png")
+    seen, draw = [], phantoms._from_picture
+    monkeypatch.setattr(phantoms, "_from_picture", lambda image, *rest: seen.append(len(image.T)) or draw(image, *rest))
+    settings = ["data.extra_share=1", *["data.first_examples=12", "data.batch_voxels=4e5"] * (preset == "compact")]
+    data = open_data(adapt_recipe(read_recipe(getattr(site, preset)), images=tmp_path, settings=settings), tmp_path)
+    assert "Loaded 6 images of yours. 1 of them" in data.note
+    data.batch(0)
+    assert len(set(seen)) > 2
+    assert 14 not in seen
+    seen.clear()
+    data.own_validation()
+    assert set(seen) == {14}
+
+
+def test_the_uncertainty_stage_fits_the_head_and_leaves_the_image_alone(site, tmp_path):
+    stage = "stage=[{train='uncertainty', steps=25, learning_rate=[0.02, 0.02]}]"
+    settings, options = (
+        [stage, "network.uncertainty_width=4", "weight_decay=0.1", "checkpoint_every=99"],
+        {"cache": site.cache, "device": "cpu"},
+    )
+    recipe = adapt_recipe(read_recipe(site.compact), settings=settings)
+    with pytest.raises(PetganError, match="needs a trained generator"):
+        train(recipe, tmp_path / "head", **options)
+    log = train(adapt_recipe(recipe, start_from=site.run), tmp_path / "head", **options).log
+    assert log[-1]["likelihood"] < 0.7 * log[1]["likelihood"] > 0 or log[-1]["likelihood"] < 0 < log[1]["likelihood"]
+    assert log[-1]["validation_coverage"] > 0.8
+    before, after = (load_weights(folder).generator.state_dict() for folder in (site.run, tmp_path / "head"))
+    assert all(torch.equal(before[key], after[key]) for key in before)
+    assert {key.split(".")[0] for key in after.keys() - before.keys()} == {"uncertainty"}
+    further = adapt_recipe(read_recipe(site.compact), start_from=tmp_path / "head", steps=2)
+    for name, changes in (("dropped", []), ("stale", ["network.uncertainty_width=4"])):
+        weights = train(adapt_recipe(further, settings=changes), tmp_path / name, **options).weights
+        assert load_weights(weights).generator.uncertainty is None  # it described the earlier image
+
+
+def test_the_lesion_loss_changes_the_step(site):
+    recipes = [adapt_recipe(read_recipe(site.compact), settings=[f"stage.1.lesion_share={n}"]) for n in (0, 1)]
+    target = torch.ones(1, 1, 8, 16, 16)
+    batch = Batch(target.repeat(1, 5, 1, 1, 1), torch.zeros(1, 9), target.clone(), target)
+    batch.target[..., 3:6, 7:10, 7:10] = 3
+    plain, heedful = (Trainer(recipe).advance(batch) for recipe in recipes)
+    assert heedful["lesion"] == pytest.approx(4, rel=0.1)
+    assert heedful["gradient"] > 5 * plain["gradient"]
 
 
 def test_a_run_is_not_replaced_or_bent_by_accident(site):

@@ -14,8 +14,15 @@ from petgan.cli.options import with_options
 from petgan.core.errors import PetganError
 from petgan.training.options import DatasetOptions, RecipeChanges
 
-_RECIPE = "A TOML file, or compact, fine-tune, paper, paper-narrow, conditional-gan or deeppet. --resume needs none."
-_SHOWN = {"pixel": "pixel loss", "validation_pixel": "validation", "validation_ssim": "SSIM"}
+_RECIPE = "A TOML file, or compact, fine-tune, uncertainty, paper, paper-narrow, conditional-gan or deeppet."
+_SHOWN = {
+    "pixel": "pixel loss",
+    "validation_pixel": "validation",
+    "validation_ssim": "SSIM",
+    "validation_own_pixel": "your images",
+    "likelihood": "likelihood loss",
+    "validation_coverage": "within two deviations",
+}
 
 
 @with_options
@@ -62,6 +69,8 @@ def train(
     if leader:
         again = f"petgan train -o {output} --resume" + (f" --cache {cache}" if cache else "")
         console.print("Finished." if run.finished else f"Stopped. Continue with: {again}")
+        for line in run.comparison():
+            console.print(line)
         console.print(f"Use the weights with: petgan reconstruct INPUT -o OUT --weights {run.weights}")
     if not run.finished:
         raise typer.Exit(130)

@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv3d, conv_transpose3d
+from torch.nn.functional import conv2d, conv3d, conv_transpose3d, softplus
 
 from petgan.networks.configuration import Depth, Width
 
-CHANNELS, NOISE_CHANNEL = 5, 3
+CHANNELS, NOISE_CHANNEL, LEVEL_CHANNEL = 5, 3, 4
 CONDITIONS = 9
 CELL = (2, 8, 8)  # sizes must be multiples of this
 _EMBEDDING = 32
+_USUAL_DEVIATION, _LEAST_DEVIATION = 0.1, 0.002  # as shares of the activity nearby
 Size = tuple[int, int, int]
 
 
@@ -34,6 +36,7 @@ class CompactConfig:
     style: bool = True
     modules: Literal[1, 2] = 2
     latent: Width = 1024
+    uncertainty_width: Annotated[int, Meta(ge=0, le=4096)] = 0  # 0 for no uncertainty head
 
 
 # Features are stored with channels innermost, the layout that CPUs and tensor cores want.
@@ -131,12 +134,34 @@ class Module2(nn.Module):
         self.blocks = nn.ModuleList(StyledBlock(width) for _ in range(config.style_blocks))
         self.decoder = Expansion(width, 1, (1, 2, 2), gain=0.02)
 
-    def forward(self, inputs: Tensor, context: Tensor, acquisition: Tensor, latent: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, context: Tensor, acquisition: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
         style = acquisition if self.mapping is None else acquisition + self.mapping(latent)
         features = self.encoder(inputs).add_(self.context(context))
         for block in self.blocks:
             features = block(features, style)
-        return self.decoder(features)
+        return self.decoder(features), features
+
+
+class UncertaintyHead(nn.Module):
+    """The root of each voxel's expected squared error, from the images and from both modules' last features."""
+
+    def __init__(self, config: CompactConfig) -> None:
+        super().__init__()
+        width = config.uncertainty_width
+        self.acquisition = _mapping(CONDITIONS, 2)
+        self.encoder = Convolution(CHANNELS + 2, width, (1, 4, 4), (1, 2, 2))
+        self.context = Expansion(config.widths[0], width, (2, 1, 1), gain=0.5)
+        self.detail = Convolution(config.style_width, width, (1, 1, 1), gain=0.5)
+        self.blocks = nn.ModuleList(StyledBlock(width) for _ in range(3))
+        self.decoder = Expansion(width, 1, (1, 2, 2), gain=0.02)
+
+    def forward(self, channels: Tensor, context: Tensor, detail: Tensor, conditions: Tensor, level: Tensor) -> Tensor:
+        style = self.acquisition(conditions)
+        features = self.encoder(channels).add_(self.context(context)).add_(self.detail(detail))
+        for block in self.blocks:
+            features = block(features, style)
+        usual = (_USUAL_DEVIATION * level).clamp_min(1e-12)  # softplus in this unit keeps the scale equivariance
+        return usual * softplus(self.decoder(features).float() / usual) + _LEAST_DEVIATION * level
 
 
 class CompactGenerator(nn.Module):
@@ -146,9 +171,15 @@ class CompactGenerator(nn.Module):
         self.acquisition = _mapping(CONDITIONS, 2)
         self.module1 = Module1(config)
         self.module2 = Module2(config) if config.modules == 2 else None
+        self.uncertainty = UncertaintyHead(config) if config.uncertainty_width and config.modules == 2 else None
 
-    def forward(self, inputs: Tensor, conditions: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
-        """Each module's image, (batch, 1, z, y, x), from the channels and conditions of `recon.gan.Evidence`."""
+    def forward(
+        self, inputs: Tensor, conditions: Tensor, latent: Tensor, deviation: bool = False
+    ) -> tuple[Tensor, ...]:
+        """Each module's image, (batch, 1, z, y, x), from the channels and conditions of `recon.gan.Evidence`.
+
+        With `deviation`, which needs the uncertainty head, the second image's standard deviation follows them.
+        """
         early, middle, late, noise, level = inputs.unbind(1)
         channels = torch.stack([2 * early - level, 2 * (middle - early), 2 * (late - middle), noise, level / 2], -1)
         acquisition = self.acquisition(conditions)
@@ -156,8 +187,13 @@ class CompactGenerator(nn.Module):
         coarse = early[:, None] + change
         if self.module2 is None:
             return coarse, coarse
-        channels = torch.cat([channels.to(change.dtype), 2 * change.movedim(1, -1)], -1)
-        return coarse, coarse + self.module2(channels.movedim(-1, 1), context, acquisition, latent)
+        channels = _with_change(channels, change)
+        change, detail = self.module2(channels.movedim(-1, 1), context, acquisition, latent)
+        if not deviation:
+            return coarse, coarse + change
+        assert self.uncertainty is not None
+        channels = _with_change(channels, change).movedim(-1, 1)
+        return coarse, coarse + change, self.uncertainty(channels, context, detail, conditions, level[:, None])
 
     def matrix_parameters(self) -> list[nn.Parameter]:
         """The hidden convolutions' weights, for Muon."""
@@ -168,6 +204,10 @@ class CompactGenerator(nn.Module):
 def fixed_latent(size: int, seed: int) -> Tensor:
     """The latent that reconstruction uses. NumPy draws it, so it is the same on every device."""
     return torch.from_numpy(np.random.default_rng(seed).standard_normal((1, size), np.float32))
+
+
+def _with_change(channels: Tensor, change: Tensor) -> Tensor:
+    return torch.cat([channels.to(change.dtype), 2 * change.movedim(1, -1)], -1)
 
 
 def _mapping(inputs: int, depth: int) -> nn.Sequential:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from petgan.networks.sources import locate
 
 FORMAT_VERSION = 1
 _KEY = "petgan weights"
+_WITHOUT = {"module2": {"modules": 1}, "uncertainty": {"uncertainty_width": 0}}  # the parts that a network may lack
 _STORED = torch.float16, torch.float32
 _REMEDY = "Fetch or copy it again, or give other weights."
 
@@ -90,16 +91,17 @@ def save_weights(
     generator: Generator,
     training: Mapping[str, Any] | None = None,
     half: bool = False,
-    module2: bool = True,
+    untrained: Collection[str] = (),
 ) -> None:
-    """`half` stores float16. Without `module2`, the file holds a network of Module 1 alone. The caller stages it."""
+    """`half` stores float16. The file holds a network without the `untrained` parts. The caller stages it."""
     tensors = {key: tensor.to("cpu", torch.float32).contiguous() for key, tensor in generator.state_dict().items()}
     if half:
         tensors |= {key: tensors[key].half() for key, _ in generator.named_parameters()}
     network = asdict(generator.config)
-    if not module2:
-        network["modules"] = 1
-        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("module2.")}
+    for part in untrained:
+        if getattr(generator, part, None) is not None:
+            network |= _WITHOUT[part]
+            tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(f"{part}.")}
     header = {
         "preset": preset_of(generator.config),
         "input_version": INPUT_VERSIONS[preset_of(generator.config)],

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Muon, Optimizer
 
 from petgan.core.errors import PetganError
-from petgan.networks.compact import NOISE_CHANNEL, fixed_latent
+from petgan.networks.compact import LEVEL_CHANNEL, NOISE_CHANNEL, fixed_latent
 from petgan.networks.paper import PaperGenerator, PatchDiscriminator
 from petgan.networks.presets import Generator, build_generator
 from petgan.networks.vgg import VggFeatures
@@ -25,6 +26,7 @@ from petgan.training.data import Batch
 from petgan.training.recipes import LossWeights, Recipe, Stage
 
 _MOST_FAILURES = 20  # steps in a row with a gradient that is not finite
+_ACTIVE = 0.2  # of the activity nearby: what lies within the object
 _UNTRAINED = "untrained/module2"
 _Critic = tuple[PatchDiscriminator, Optimizer]
 
@@ -39,7 +41,7 @@ class Trainer:
         torch.manual_seed(recipe.seed)
         self.generator = build_generator(recipe.config).to(device)
         self.average = copy.deepcopy(self.generator).eval().requires_grad_(False)
-        self.module2_trained = False  # until it is, its image is noise, and is neither validated nor exported
+        self.module2_trained = False  # until it is, its image is noise
         self.optimisers = _optimisers(self.generator, recipe)
         self.discriminators: dict[str, _Critic] = {}
 
@@ -48,33 +50,51 @@ class Trainer:
         return VggFeatures(self.recipe.vgg, self.recipe.vgg_depth).to(self.device)
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
-        """The weights may have parts that this network lacks, and may lack Module 2, which then starts afresh."""
-        state, fresh = self.generator.state_dict(), not any(key.startswith("module2.") for key in weights)
+        """The weights may have parts that this network lacks. If they lack Module 2 or the head, that starts afresh."""
+        state, given = self.generator.state_dict(), {key.partition(".")[0] for key in weights}
         for key, tensor in state.items():
-            if not (fresh and key.startswith("module2.")):
+            if key.partition(".")[0] not in {"module2", "uncertainty"} - given:
                 if key not in weights or weights[key].shape != tensor.shape:
                     raise ValueError(f"does not fit the recipe's network, at {key}")
                 state[key] = weights[key]
         self.generator.load_state_dict(state)
         self.average.load_state_dict(state)
-        self.module2_trained = not fresh
+        self.module2_trained = "module2" in given
+
+    @property
+    def untrained(self) -> list[str]:
+        """The parts that are neither validated nor exported. The head fits only the generator that it last saw."""
+        fitted = 0 < self.step <= self.recipe.steps and self.recipe.at(self.step - 1)[1].train == "uncertainty"
+        return ["module2"] * (not self.module2_trained) + ["uncertainty"] * (not fitted)
 
     def advance(self, batch: Batch) -> dict[str, float]:
         """Take one step. Returns the unweighted losses that were in use, and the gradient's norm."""
+        _, stage, rate = self.recipe.at(self.step)
+        for name, part in self.generator.named_children():
+            part.requires_grad_(stage.trains(name))
+        trained = [parameter for parameter in self.generator.parameters() if parameter.requires_grad]
+        backward = self._head_gradient if stage.train == "uncertainty" else self._image_gradient
         try:
-            return self._advance(batch)
+            terms = backward(batch.to(self.device), stage, trained)
+            norm = _descend(trained, self.optimisers.values(), rate, self.recipe.clip_norm)
         except (torch.OutOfMemoryError, MemoryError):
             raise PetganError(
                 f"{self.device}: out of memory. Lower data.batch (data.batch_voxels for compact) or planes_per_step."
             ) from None
+        self._conclude(norm)
+        return {name: term.item() for name, term in terms.items()} | {"gradient": norm}
 
-    def _advance(self, batch: Batch) -> dict[str, float]:
-        _, stage, rate = self.recipe.at(self.step)
+    def _head_gradient(self, batch: Batch, stage: Stage, trained: list[nn.Parameter]) -> dict[str, Tensor]:
+        loss = losses.likelihood_loss(*self._error(self.generator, batch))
+        loss.backward(inputs=trained)
+        return {"likelihood": loss}
+
+    def _image_gradient(self, batch: Batch, stage: Stage, trained: list[nn.Parameter]) -> dict[str, Tensor]:
+        """The discriminator takes its step here too."""
         module = 1 if stage.train == "module1" else self.generator.config.modules
         discriminator = self._discriminator(f"discriminator{module}") if stage.losses.need_discriminator else None
         vgg = self.vgg if stage.losses.need_vgg else None
         torch.manual_seed(int(np.random.SeedSequence([self.recipe.seed, self.step, self.rank]).generate_state(1)[0]))
-        batch = batch.to(self.device)
         coarse, output = self._generate(batch, stage)
         terms = {"pixel": losses.pixel_loss(output, batch.target, batch.weight, self.recipe.pixel_norm)}
         if discriminator or vgg or stage.losses.ssim:
@@ -85,39 +105,52 @@ class Trainer:
             noise = stage.overshoot_fade * batch.inputs[:, NOISE_CHANNEL, None]
             terms["overshoot"] = losses.overshoot_loss(output, batch.target, batch.weight, noise)
             total = total + stage.overshoot_share * stage.losses.pixel * terms["overshoot"]
+        if stage.lesion_share:
+            terms["lesion"] = losses.lesion_loss(output, batch.target, batch.weight)
+            total = total + stage.lesion_share * stage.losses.pixel * terms["lesion"]
         if stage.coarse_share and stage.train == "both" and module == 2:
             terms["coarse"] = losses.pixel_loss(coarse, batch.target, batch.weight, self.recipe.pixel_norm)
             total = total + stage.coarse_share * stage.losses.pixel * terms["coarse"]
-        trained = [parameter for parameter in self.generator.parameters() if parameter.requires_grad]
         total.backward(inputs=trained, retain_graph=discriminator is not None)
         if discriminator:
             critic, optimiser = discriminator
             terms["discriminator"].backward(inputs=list(critic.parameters()))
             _descend(critic.parameters(), [optimiser], stage.discriminator_learning_rate, 0)
-        norm = _descend(trained, self.optimisers.values(), rate, self.recipe.clip_norm)
         self.module2_trained |= module == 2
-        self._conclude(norm)
-        return {name: term.item() for name, term in terms.items()} | {"gradient": norm}
+        return terms
 
     @torch.no_grad()
     def validate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The averaged generator's pixel loss after each module, and its SSIM."""
+        """The averaged generator's pixel loss after each module, its SSIM, and the share within two deviations."""
         scores = []
         for batch in batches:
             batch = batch.to(self.device)
             images = self.predict(batch)
             _, fake, real = self._planes(batch, images[0], images[1], every=True)
-            errors = (losses.pixel_loss(image, batch.target, batch.weight) for image in images)
-            scores.append([*map(float, errors), float(losses.ssim(fake, real))])
-        return dict(zip(("coarse", "pixel", "ssim"), np.mean(scores, 0).tolist(), strict=True))
+            coarse, pixel = (losses.pixel_loss(image, batch.target, batch.weight) for image in images)
+            scores.append({"coarse": coarse, "pixel": pixel, "ssim": losses.ssim(fake, real)})
+            if "uncertainty" not in self.untrained:
+                error, deviation, level = self._error(self.average, batch)
+                active = batch.inputs[:, :1] > _ACTIVE * level
+                scores[-1]["coverage"] = (active & (error.abs() < 2 * deviation)).sum() / active.sum().clamp_min(1)
+        return {name: fmean(float(score[name]) for score in scores) for name in scores[0]}
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The averaged generator's images, with the latent that reconstruction uses."""
-        latent = fixed_latent(self.generator.config.latent, seed=0).to(self.device).expand(len(batch.inputs), -1)
+        """The averaged generator's images."""
         with self._autocast():
-            coarse, refined = self.average(batch.inputs, batch.conditions, latent)
+            coarse, refined = self.average(batch.inputs, batch.conditions, self._fixed_latent(batch))
         return coarse.float(), (refined if self.module2_trained else coarse).float()
+
+    def _error(self, generator: Generator, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the image that reconstruction would give; its predicted deviation; and the activity nearby."""
+        with self._autocast():
+            _, image, deviation = generator(batch.inputs, batch.conditions, self._fixed_latent(batch), deviation=True)
+        return image.float().clamp_min(0) - batch.target, deviation, batch.inputs[:, LEVEL_CHANNEL, None]
+
+    def _fixed_latent(self, batch: Batch) -> Tensor:
+        """The one that reconstruction uses."""
+        return fixed_latent(self.generator.config.latent, seed=0).to(self.device).expand(len(batch.inputs), -1)
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that the next step depends on."""
@@ -167,8 +200,6 @@ class Trainer:
 
     def _generate(self, batch: Batch, stage: Stage) -> tuple[Tensor, Tensor]:
         """Module 1's image, and the image that the stage is judged on."""
-        for name, part in self.generator.named_children():
-            part.requires_grad_(stage.train == "both" or (name == "module2") == (stage.train == "module2"))
         latent = torch.randn(len(batch.inputs), self.generator.config.latent, device=self.device)
         with self._autocast():
             if stage.train == "module1" and isinstance(self.generator, PaperGenerator):

@@ -1,14 +1,19 @@
-"""The paper's six losses (its equations 1 to 6). All but the pixel loss take planes (n, 1, y, x) from -1 to 1."""
+"""The paper's six losses (its equations 1 to 6), and our own.
+
+Those with a target take volumes (n, 1, z, y, x), and the rest take planes (n, 1, y, x) from -1 to 1.
+"""
 
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import product
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import avg_pool3d, pad, softplus
 
 _POINT_LEVEL = 9
+_LESION_CONTRAST = 1.3  # the least by which a lesion's core outshines its surroundings
 _WINDOW, _SIGMA = 11, 1.5  # SSIM's Gaussian window, in pixels
 
 
@@ -23,13 +28,31 @@ def overshoot_loss(output: Tensor, target: Tensor, weight: Tensor, noise: Tensor
     A one-sided loss biases the image low wherever the truth is uncertain. So it fades where `noise` outweighs the
     truth, and spares point sources, whose peaks are many times the typical level.
     """
-    ceiling = target
-    for axis in (2, 3, 4):
-        size, below, ceiling = target.shape[axis] - 1, ceiling, ceiling.clone()
-        for first in (0, 1):
-            ceiling.narrow(axis, first, size).clamp_min_(below.narrow(axis, 1 - first, size))
+    ceiling = _highest(target, 1)
     weight = weight * (ceiling < _POINT_LEVEL) / (1 + noise**2 / (ceiling.square() + 0.01))
     return (weight * (output - 1.04 * ceiling).relu().square()).mean()
+
+
+def lesion_loss(output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    """The squared error of a lesion's mean and of its maximum, averaged over the lesions.
+
+    Lesions fill so few voxels that the pixel loss gains little by keeping them. They are the truth's local peaks.
+    """
+    core = _mean(target, 1)
+    peaks = (core == _highest(core, 3)) & (core > _LESION_CONTRAST * _mean(target, 5))
+    mean_error, peak_error = _mean(output, 1) - core, _highest(output, 2) - _highest(target, 2)
+    return (weight * peaks * (mean_error.square() + peak_error.square())).sum() / (2 * peaks.sum().clamp_min(1))
+
+
+def likelihood_loss(error: Tensor, deviation: Tensor, level: Tensor) -> Tensor:
+    """The Gaussian negative log-likelihood, which is least where `deviation` is the error's RMS.
+
+    Voxels count by the root of their deviation (Seitzer et al., 2022), lest the air, where errors vanish, outweigh all.
+    """
+    seen = level > 0
+    error, deviation = error[seen] / level[seen], deviation[seen] / level[seen]
+    weight = deviation.detach().sqrt()
+    return (weight * ((error / deviation).square() / 2 + deviation.log())).sum() / weight.sum().clamp_min(1e-9)
 
 
 def adversarial_loss(fake_logits: Tensor) -> Tensor:
@@ -57,15 +80,32 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
     """The mean structural similarity. Call it outside autocast: variances need float32."""
     x, y = (first + 1) / 2, (second + 1) / 2
     rows, columns = (_windows(size, x.device) for size in x.shape[-2:])
-    mean_x, mean_y, squares, product = rows @ torch.stack([x, y, x * x + y * y, x * y]) @ columns.T
+    mean_x, mean_y, squares, both = rows @ torch.stack([x, y, x * x + y * y, x * y]) @ columns.T
     means, cross = mean_x.square() + mean_y.square(), mean_x * mean_y
     luminance = (2 * cross + 0.01**2) / (means + 0.01**2)
-    return (luminance * (2 * (product - cross) + 0.03**2) / (squares - means + 0.03**2)).mean()
+    return (luminance * (2 * (both - cross) + 0.03**2) / (squares - means + 0.03**2)).mean()
 
 
 def squash(image: Tensor) -> Tensor:
     """Activity with typical tissue near 1, and hot spots of any height, on the scale from -1 to 1."""
     return 2 * image / (1 + image.abs()) - 1
+
+
+def _highest(volume: Tensor, reach: int) -> Tensor:
+    """Within a cube around each voxel. One axis at a time is many times faster than max_pool3d."""
+    for axis, _ in product((2, 3, 4), range(reach)):
+        if size := volume.shape[axis] - 1:
+            pairs = torch.maximum(volume.narrow(axis, 0, size), volume.narrow(axis, 1, size))
+            first, last = pairs.narrow(axis, 0, 1), pairs.narrow(axis, -1, 1)
+            volume = torch.maximum(torch.cat([first, pairs], axis), torch.cat([pairs, last], axis))
+    return volume
+
+
+def _mean(volume: Tensor, reach: int) -> Tensor:
+    volume, side = pad(volume, 6 * [reach], "replicate"), 2 * reach + 1
+    for kernel in ((side, 1, 1), (1, side, 1), (1, 1, side)):
+        volume = avg_pool3d(volume, kernel, 1)
+    return volume
 
 
 def _gram(features: Tensor) -> Tensor:

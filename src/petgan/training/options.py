@@ -8,7 +8,10 @@ from pathlib import Path
 from petgan.core.options import Options, option
 
 MOST_STEPS, MOST_IMAGES = 10**8, 100_000
-_GENERATORS = "fractal, sheets, shapes, inserts (the default four), brain, sources, points, edges or imaged."
+_GENERATORS = (
+    "fractal, sheets, shapes, inserts (the default four), brain, amyloid, tau, striatal, vessels, torso, lesions, "
+    "sources, points, edges or imaged."
+)
 
 
 @dataclass(frozen=True, kw_only=True)

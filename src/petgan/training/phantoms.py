@@ -20,6 +20,16 @@ from petgan.operators.blur import blur
 from petgan.simulation.anatomy import BRAIN_CENTRE_LPS_MM, Tissue, head
 from petgan.simulation.fields import Axes, open_grid, random_field, random_turn
 
+_STRIATUM_LPS_MM = ((13, -10, 10), (26, -1, 1))  # the caudate and the putamen
+# The organs at each level of a torso: y, x and radii as shares of the half-width, the range of uptake, the density,
+# and the share of the radius that is a pool of blood.
+_SPINE = (0.55, 0, (9, 0.16, 0.12), (0.5, 1.5), 1.3, 0)
+_LUNGS = [(0, x, (1, 0.55, 0.3), (0.1, 0.3), 0.3, 0) for x in (-0.45, 0.45)]
+_KIDNEYS = [(0.4, x, (0.35, 0.22, 0.15), (1.5, 12), 1, 0.4) for x in (-0.4, 0.4)]
+_HEART, _LIVER = (-0.2, 0.15, (0.3, 0.36, 0.25), (0.8, 12), 1, 0.7), (-0.1, -0.4, (0.5, 0.55, 0.38), (1, 4), 1, 0)
+_SPLEEN, _BLADDER = (0.1, 0.62, (0.3, 0.3, 0.14), (0.8, 5), 1, 0), (-0.25, 0, (0.2, 0.28, 0.22), (5, 100), 1, 0)
+_LEVELS = ([*_LUNGS, _HEART, _SPINE], [_LIVER, _SPLEEN, *_KIDNEYS, _SPINE], [_BLADDER, _SPINE])
+
 
 @dataclass(frozen=True, eq=False)
 class Phantom:
@@ -34,20 +44,29 @@ def log_uniform(rng: Generator, low: float, high: float) -> float:
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
-def brain(axes: Axes, rng: Generator) -> Phantom:
-    """The atlas, flipped, rotated, scaled and warped, with random uptake, lesions and sometimes blur."""
+def _posed_head(axes: Axes, rng: Generator) -> tuple[Tensor, list[Tensor]]:
+    """The atlas's tissue labels, flipped, rotated, scaled and warped; and each voxel's LPS position in the atlas."""
     upright = rng.random() < 0.65
     rotation = random_turn(rng, 10 if upright else 120) * rng.uniform(0.92, 1.16, 3) * (rng.choice((-1, 1)), 1, 1)
     offset_mm = rotation @ (*rng.normal(0, 3, 2), np.clip(rng.normal(0, 24), -70, 62))
-    x, y, z = BRAIN_CENTRE_LPS_MM + offset_mm
+    x, y, z = centre_mm = BRAIN_CENTRE_LPS_MM + offset_mm
     labels = torch.from_numpy(head(axes, rng, rotation, (x, y, z), warp=rng.uniform(0.5, 1.3))).long()
-    uptake, density = torch.zeros(12), torch.ones(12)
+    z, y, x = open_grid(axes)
+    return labels, [a * x + b * y + c * z + at for (a, b, c), at in zip(rotation, centre_mm, strict=True)]
+
+
+def _head_density(labels: Tensor) -> Array:
+    return torch.where(labels == Tissue.SKULL, 1.45, (labels != Tissue.AIR).float()).numpy()
+
+
+def brain(axes: Axes, rng: Generator) -> Phantom:
+    """A head with uptake like FDG's, lesions and sometimes blur."""
+    labels, uptake = _posed_head(axes, rng)[0], torch.zeros(12)
     outer = rng.uniform(0.04, 0.25) * (rng.random() < 0.7)
     uptake[[Tissue.SOFT, Tissue.SKULL]] = torch.tensor([outer, outer * rng.uniform(0, 0.5)]).float()
     uptake[[Tissue.CSF, Tissue.VESSEL]] = torch.tensor([0.08 * rng.random() ** 6, rng.uniform(0, 0.3)]).float()
     white = 0.26 * np.exp(rng.normal(0, 0.14)) if rng.random() < 0.88 else log_uniform(rng, 0.1, 2)
     uptake[[Tissue.GREY, Tissue.WHITE]] = torch.tensor([1, white]).float() / max(white, 1)
-    density[[Tissue.AIR, Tissue.SKULL]] = torch.tensor([0, 1.45])
     activity = uptake[labels]
     activity *= random_field(axes, log_uniform(rng, 10, 40), rng).mul_(0.2 * rng.random() ** 2).exp_()
     if rng.random() < 0.65:
@@ -55,7 +74,81 @@ def brain(axes: Axes, rng: Generator) -> Phantom:
     if rng.random() < 0.03:  # printed and stacked phantoms repeat one slice over several mm
         step = int(rng.integers(3, 9))
         activity = activity[torch.arange(len(activity)) // step * step]
-    return Phantom(_sometimes_blurred(activity, axes, rng, 0.07), density[labels].numpy())
+    return Phantom(_sometimes_blurred(activity, axes, rng, 0.07), _head_density(labels))
+
+
+def _tracer(axes: Axes, rng: Generator, labels: Tensor, grey: Tensor | float, white: float, outer: float) -> Phantom:
+    """A head with this uptake, and with off-target uptake that differs among the tissues around the brain."""
+    uptake = torch.from_numpy(outer * np.exp(rng.normal(0, 0.5, 12))).float()
+    uptake[[Tissue.AIR, Tissue.CSF, Tissue.WHITE]] = torch.tensor([0, 0.5 * outer * rng.random() ** 3, white]).float()
+    activity = torch.where(labels == Tissue.GREY, grey, uptake[labels])
+    activity *= random_field(axes, log_uniform(rng, 6, 40), rng).mul_(0.3 * rng.random() ** 2).exp_()
+    return Phantom(_sometimes_blurred(activity, axes, rng, 0.15), _head_density(labels))
+
+
+def amyloid(axes: Axes, rng: Generator) -> Phantom:
+    """Bright white matter, under a cortex that is anything from clear of plaques to brighter still."""
+    grey = rng.uniform(0.35, 1.3) * random_field(axes, 40, rng).mul_(0.2 * rng.random()).exp_()
+    return _tracer(axes, rng, _posed_head(axes, rng)[0], grey, 1, rng.uniform(0.1, 0.5))
+
+
+def tau(axes: Axes, rng: Generator) -> Phantom:
+    """A flat brain with patches of bright cortex, in a head that can outshine it."""
+    patches = random_field(axes, rng.uniform(15, 35), rng).sub_(rng.uniform(0, 2)).clamp_(0, 1)
+    grey = rng.uniform(0.5, 0.8) + rng.uniform(0.3, 2) * patches
+    return _tracer(axes, rng, _posed_head(axes, rng)[0], grey, rng.uniform(0.45, 0.8), rng.uniform(0.25, 0.8))
+
+
+def striatal(axes: Axes, rng: Generator) -> Phantom:
+    """A dopaminergic tracer: hot caudates and putamina, which may fade toward the back as in Parkinson's disease."""
+    labels, (x, y, z) = _posed_head(axes, rng)
+    nuclei = [((x.abs() - a) / 8) ** 2 + ((y - b) / 19) ** 2 + ((z - c) / 12) ** 2 < 1 for a, b, c in _STRIATUM_LPS_MM]
+    fading = 1 - rng.random() * ((y + 10) / 25).clamp_(0, 1)
+    grey = 1 + log_uniform(rng, 1.5, 8) * (nuclei[0] | nuclei[1]) * fading
+    return _tracer(axes, rng, labels, grey, rng.uniform(0.6, 1), rng.uniform(0.2, 0.7))
+
+
+def vessels(axes: Axes, rng: Generator) -> Phantom:
+    """An early frame: the bolus fills the vessels, and has hardly reached the tissue."""
+    labels, blood = _posed_head(axes, rng)[0], log_uniform(rng, 3, 40)
+    tissue = _tracer(axes, rng, labels, 1.0, rng.uniform(0.25, 0.5), rng.uniform(0.05, 0.3))
+    activity = torch.from_numpy(tissue.activity).masked_fill_(labels == Tissue.VESSEL, blood * rng.random())
+    for _ in range(rng.integers(3, 9)):
+        radii_mm = np.array([rng.uniform(15, 45), *[rng.uniform(1.2, 4.5)] * 2])
+        box, distance = _solid(axes, _point_in(labels != Tissue.AIR, axes, rng), radii_mm, rng)
+        activity[box].masked_fill_((distance < 1) & (labels[box] != Tissue.AIR), blood * rng.uniform(0.6, 1))
+    return Phantom(activity.numpy(), tissue.density)
+
+
+def torso(axes: Axes, rng: Generator) -> Phantom:
+    """The chest, the abdomen or the pelvis, with its organs, a hot heart, kidneys or bladder, and lesions."""
+    body, half_mm = _body(axes, rng), np.array([axes[2].max(), axes[1].max(), axes[2].max()])
+    activity, density, lumps = body * rng.uniform(0.3, 0.7), body.float(), 0.06 * random_field(axes, 25, rng)
+    for y, x, radii, uptake, relative_density, core in _LEVELS[rng.integers(len(_LEVELS))]:
+        centre_mm = half_mm * (np.array([0, y, x]) + rng.normal(0, (0.08, 0.03, 0.03)))
+        box, distance = _solid(axes, centre_mm, half_mm * radii * rng.uniform(0.8, 1.2, 3), None)
+        distance += lumps[box]
+        activity[box].masked_fill_(distance < 1, log_uniform(rng, *uptake)).masked_fill_(distance < core, 0.8)
+        density[box].masked_fill_(distance < 1, relative_density)
+    activity *= _octaves(axes, rng).mul_(0.2 * rng.random()).exp_()
+    _add_faint_lesions(activity, body, axes, rng, int(rng.integers(0, 15)))
+    return Phantom(_sometimes_blurred(activity * body, axes, rng, 0.3), (density * body).numpy())
+
+
+def lesions(axes: Axes, rng: Generator) -> Phantom:
+    """A lumpy organ with dozens of lesions near the limit of detection."""
+    body = _body(axes, rng)
+    activity = random_field(axes, log_uniform(rng, 8, 40), rng).mul_(0.25 * rng.random()).exp_()
+    _add_faint_lesions(activity, body, axes, rng, int(rng.integers(15, 60)))
+    return Phantom((activity * body).numpy(), body.float().numpy())
+
+
+def _add_faint_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator, count: int) -> None:
+    """The smaller they are, the higher their contrast, so that all are about as hard to see."""
+    for _ in range(count):
+        diameter_mm = log_uniform(rng, 4, 18)
+        box, distance = _solid(axes, _point_in(tissue, axes, rng), diameter_mm / 2 * rng.uniform(0.8, 1.25, 3), rng)
+        activity[box] *= 1 + (distance < 1) * log_uniform(rng, 0.4, 4) * (10 / diameter_mm) ** 1.5
 
 
 def _add_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator) -> None:
@@ -158,7 +251,7 @@ def imaged(axes: Axes, rng: Generator) -> Phantom:
     return Phantom(activity, sharp.density)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class UserImages:
     """A user's own objects. Each reader gives a (y, x) picture or a volume, with something in it."""
 
@@ -200,9 +293,10 @@ def _from_volume(image: Image, axes: Axes, rng: Generator) -> Tensor:
     return grid_sample(torch.from_numpy(image.values)[None, None], points[None], align_corners=False)[0, 0]
 
 
+HEADS = (brain, amyloid, tau, striatal, vessels)  # these keep their true size
 GENERATORS: dict[str, PhantomSource] = {
     generator.__name__: generator
-    for generator in (brain, inserts, shapes, fractal, sheets, sources, points, edges, imaged)
+    for generator in (*HEADS, torso, lesions, inserts, shapes, fractal, sheets, sources, points, edges, imaged)
 }
 
 

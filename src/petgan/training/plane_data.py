@@ -20,7 +20,7 @@ from petgan.operators.reorganisation import SIZE
 from petgan.recon.direct import network_input
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.training.data import Batch, Count, DataConfig, Mix, Resolution, Share, cached, folder_for
-from petgan.training.phantoms import PhantomSource, brain, log_uniform
+from petgan.training.phantoms import HEADS, PhantomSource, brain, log_uniform
 
 CACHE_VERSION = 1, INPUT_VERSIONS["paper"]
 _OBJECTS, _BRAINS, _BATCHES, _VALIDATION = 0, 1, 2, 10
@@ -46,7 +46,7 @@ def cut_planes(source: PhantomSource, half_width_mm: float, rng: Generator) -> A
     """A few planes of one object, (n, 256, 256), from 0 to 1 and within the circle that every view covers."""
     pixel_mm, axis = 2 * half_width_mm / SIZE, centres_mm(SIZE, 2 / SIZE)
     # A head keeps its true size, and is cropped in a small field. Other objects fill a random part of the field.
-    margins = [0, 0] if source is brain else rng.integers(SIZE // 32, SIZE // 8, 2).tolist()
+    margins = [0, 0] if source in HEADS else rng.integers(SIZE // 32, SIZE // 8, 2).tolist()
     axes = [centres_mm(_PLANES, _PLANE_MM), *(centres_mm(SIZE - 2 * margin, pixel_mm) for margin in margins)]
     planes = np.pad(source(axes, rng).activity, [(0, 0), *((margin, margin) for margin in margins)])
     planes = np.maximum(planes, 0) * (np.hypot(axis, axis[:, None]) < 0.97)
@@ -80,11 +80,10 @@ class PlaneData:
         return _collate(np.array(pairs, np.float32))
 
     def validation(self) -> list[Batch]:
-        """Pairs that training never sees: from the mix and of brains, in turn."""
-        pairs = [
-            self._group(_VALIDATION + number % 2, number // 2 // _GROUP)[number // 2 % _GROUP]
-            for number in range(self._config.validation_examples)
-        ]
+        """Pairs that training never sees: from the mix and of brains in turn, or else all of the user's objects."""
+        kinds = 1 if self._own else 2
+        places = (divmod(number, kinds) for number in range(self._config.validation_examples))
+        pairs = [self._group(_VALIDATION + part, number // _GROUP)[number % _GROUP] for number, part in places]
         return [_collate(np.array([pair], np.float32)) for pair in pairs]
 
     def _group(self, part: int, number: int) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,7 +22,7 @@ from petgan.networks.paper import ReceptiveField
 from petgan.networks.presets import NetworkConfig, Preset, network_config
 from petgan.networks.vgg import PUBLIC_VGGS
 from petgan.training.compact_data import CompactData, CompactDataConfig
-from petgan.training.data import Count, Data, DataConfig, Seed, Share
+from petgan.training.data import Batch, Count, Data, DataConfig, Seed, Share
 from petgan.training.options import RecipeChanges
 from petgan.training.phantoms import UserImages
 from petgan.training.plane_data import PlaneData, PlaneDataConfig
@@ -30,6 +30,7 @@ from petgan.training.plane_data import PlaneData, PlaneDataConfig
 _PACKAGE = Path(__file__).resolve().parents[1]
 _FOLDERS = (_PACKAGE / "data" / "recipes", _PACKAGE.parents[1] / "recipes")  # in a wheel, and in a checkout
 _MOST_BYTES = 10**6
+_HELD_OUT_EVERY, _MOST_HELD_OUT = 5, 24  # of a user's images
 _Weight = Annotated[float, Meta(ge=0, le=1e9)]
 _Multiple = Annotated[float, Meta(ge=0, le=100)]
 _Decay = Annotated[float, Meta(ge=0, le=0.999999)]
@@ -66,11 +67,21 @@ class Stage:
     steps: Count
     learning_rate: tuple[Share, Share] = (2e-4, 2e-4)  # at the stage's start and at its end
     losses: LossWeights = PAPER_LOSSES  # on the last module that is trained
-    train: Literal["both", "module1", "module2"] = "both"
+    train: Literal["both", "module1", "module2", "uncertainty"] = "both"
     coarse_share: Share = 0.0  # of the pixel loss, on Module 1's image, when both are trained
     overshoot_share: _Multiple = 0.0  # of the pixel loss, added for ringing and false spots; compact only
     overshoot_fade: _Multiple = 0.0  # that share is halved where the signal is this many times the noise
+    lesion_share: _Multiple = 0.0  # of the pixel loss, added for lesions' means and maxima; compact only
     discriminator_learning_rate: Share = 2e-4
+
+    def trains(self, part: str) -> bool:
+        """Whether this part of the generator moves. The uncertainty head moves alone, by its likelihood alone."""
+        owner = part if part in ("module2", "uncertainty") else "module1"
+        return self.train == owner or (self.train == "both" and owner != "uncertainty")
+
+    @property
+    def needs_vgg(self) -> bool:
+        return self.losses.need_vgg and self.train != "uncertainty"
 
 
 @dataclass(frozen=True)
@@ -102,12 +113,16 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.config.modules == 1:  # so that any recipe can train Module 1 alone
-            object.__setattr__(self, "stage", tuple(stage for stage in self.stage if stage.train != "module2"))
+            object.__setattr__(self, "stage", tuple(stage for stage in self.stage if stage.trains("module1")))
         if not self.stage:
             raise ValueError("no stage trains this network")
         _ = self.data_config
-        if self.preset != "compact" and (self.optimiser == "muon" or any(s.overshoot_share for s in self.stage)):
-            raise ValueError('overshoot_share and optimiser = "muon" are for the compact preset only')
+        extras = any(stage.overshoot_share or stage.lesion_share for stage in self.stage)
+        if self.preset != "compact" and (self.optimiser == "muon" or extras):
+            raise ValueError('overshoot_share, lesion_share and optimiser = "muon" are for the compact preset only')
+        heads = [stage.train == "uncertainty" for stage in self.stage]
+        if heads != sorted(heads) or (any(heads) and not self.network.get("uncertainty_width")):
+            raise ValueError('stages with train = "uncertainty" come last, and need network.uncertainty_width')
 
     @property
     def config(self) -> NetworkConfig:
@@ -231,11 +246,36 @@ def _with_scanner(recipe: Recipe, scanner: str | Path | None, psf_fwhm_mm: float
     return changed(recipe, "`scanner`", data=data)
 
 
-def open_data(recipe: Recipe, cache: Path) -> Data:
-    config, own = recipe.data_config, None
-    if recipe.images is not None:
-        folder = open_image_folder(Path(recipe.images))
-        own, cache = UserImages(folder.readers), cache / folder.fingerprint
+@dataclass(frozen=True)
+class Examples:
+    """What a run learns from, and what it is scored on."""
+
+    batch: Callable[..., Batch]  # as `Data.batch`
+    validation: Callable[[], list[Batch]]  # scans of our generators' objects
+    own_validation: Callable[[], list[Batch]] | None = None  # scans of the user's images
+    note: str = ""
+
+
+def open_data(recipe: Recipe, cache: Path) -> Examples:
+    simulated = _data(recipe, cache)
+    if recipe.images is None:
+        return Examples(simulated.batch, simulated.validation)
+    folder = open_image_folder(Path(recipe.images))
+    readers, cache = list(folder.readers), cache / folder.fingerprint
+    held_out = readers[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY][:_MOST_HELD_OUT]
+    note = f"Loaded {len(readers)} image{'s' * (len(readers) > 1)} of yours. " + (
+        f"{len(held_out)} of them will be kept out of training, for its scores."
+        if held_out
+        else f"With fewer than {_HELD_OUT_EVERY}, none is kept out of training, so their scores will flatter it."
+    )
+    mixed = _data(recipe, cache / "trained", UserImages([reader for reader in readers if reader not in held_out]))
+    only = replace(recipe, data=recipe.data | {"extra_share": 1})
+    scored = _data(only, cache / "scored", UserImages(held_out or readers))
+    return Examples(mixed.batch, simulated.validation, scored.validation, note)
+
+
+def _data(recipe: Recipe, cache: Path, own: UserImages | None = None) -> Data:
+    config = recipe.data_config
     if isinstance(config, CompactDataConfig):
         return CompactData(config, cache, own)
     assert isinstance(config, PlaneDataConfig)

@@ -19,12 +19,12 @@ from petgan.io.downloads import is_remote
 from petgan.networks.sources import RUN_WEIGHTS, locate
 from petgan.networks.weights import load_weights, outline
 from petgan.training import processes, run_folder
-from petgan.training.data import Data
 from petgan.training.loop import Trainer
-from petgan.training.recipes import Recipe, as_table, changed, open_data, read_recipe
+from petgan.training.recipes import Examples, Recipe, as_table, changed, open_data, read_recipe
 from petgan.training.run_folder import CHECKPOINT, CLOCKS, DATA, WITHHELD, Checkpoint, Row
 
 _PICTURES_EVERY_S, _SAMPLES = 300, 4
+_SLIGHT = 0.01  # a change of the error, as a share of it
 MOST_PARAMETERS = 10**9
 
 
@@ -33,6 +33,20 @@ class Run:
     weights: Path
     finished: bool  # False if it was asked to stop
     log: list[Row]
+
+    def comparison(self) -> list[str]:
+        """For a run that began from weights: whether it helped, in words."""
+        before, after, lines = self.log[0], self.log[-1], []
+        for name, key in (("simulated objects", "validation"), ("your images", "validation_own")):
+            error, ssim = f"{key}_pixel", f"{key}_ssim"
+            if before["step"] == 0 and error in before.keys() & after.keys():
+                change = after[error] / before[error] - 1
+                verdict = "about the same" if abs(change) < _SLIGHT else "worse" if change > 0 else "better"
+                lines.append(
+                    f"On {name}, before and after: error {before[error]:.4g} to {after[error]:.4g} ({change:+.1%}), "
+                    f"SSIM {before[ssim]:.3f} to {after[ssim]:.3f}. The new weights are {verdict}."
+                )
+        return lines
 
 
 def train(
@@ -61,6 +75,11 @@ def train(
         data = open_data(recipe, Path(cache or folder / DATA))
         if leader:
             stack.enter_context(run_folder.occupied(folder, trainer, log))
+            if data.note:
+                note(data.note)
+            if not log and recipe.start_from:
+                log.append({"step": 0, "stage": 1} | dict.fromkeys(CLOCKS, 0.0) | _scores(trainer, data))
+                report(log[0])
         drawn_s = -float("inf")
         for row, saving, last in _steps(trainer, data, log[-1] if log else dict.fromkeys(CLOCKS, 0.0), progress):
             log.append(row)
@@ -77,7 +96,7 @@ def train(
     return Run(folder / RUN_WEIGHTS, trainer.step >= recipe.steps, log)
 
 
-def _steps(trainer: Trainer, data: Data, spent: Row, progress: Progress) -> Iterator[tuple[Row, bool, bool]]:
+def _steps(trainer: Trainer, data: Examples, spent: Row, progress: Progress) -> Iterator[tuple[Row, bool, bool]]:
     """Train, and yield each line of the log, whether a checkpoint is due, and whether it is the last."""
     recipe, recent, last = trainer.recipe, defaultdict(list), trainer.step >= trainer.recipe.steps
     cpu_s, wall_s = time.process_time() - spent["cpu_s"], time.monotonic() - spent["wall_s"]
@@ -97,10 +116,18 @@ def _steps(trainer: Trainer, data: Data, spent: Row, progress: Progress) -> Iter
                 row = {"learning_rate": rate} | {name: fmean(values) for name, values in recent.items()}
                 recent.clear()
                 if saving and trainer.rank == 0:
-                    row |= {f"validation_{name}": v for name, v in trainer.validate(data.validation()).items()}
+                    row |= _scores(trainer, data)
                 row |= {"cpu_s": time.process_time() - cpu_s, "data_cpu_s": data_s, "wall_s": time.monotonic() - wall_s}
                 rounded = {name: float(f"{value:.6g}") for name, value in row.items()}
                 yield {"step": trainer.step, "stage": number} | rounded, saving, last
+
+
+def _scores(trainer: Trainer, data: Examples) -> Row:
+    scores = trainer.validate(data.validation())
+    if data.own_validation:
+        own = trainer.validate(data.own_validation())
+        scores |= {"own_pixel": own["pixel"], "own_ssim": own["ssim"]}
+    return {f"validation_{name}": value for name, value in scores.items()}
 
 
 def _prepare(
@@ -121,13 +148,15 @@ def _prepare(
         trainer, log = _started(recipe, folder, device), []
     if WITHHELD in (trainer.recipe.images, trainer.recipe.vgg):
         raise PetganError(f"{folder}: its run.json, which holds the run's paths, is gone. Give `images` or vgg again.")
-    if trainer.step < recipe.steps and any(s.losses.need_vgg for s in recipe.stage[recipe.at(trainer.step)[0] - 1 :]):
+    if trainer.step < recipe.steps and any(s.needs_vgg for s in recipe.stage[recipe.at(trainer.step)[0] - 1 :]):
         _ = trainer.vgg
     return trainer, log
 
 
 def _started(recipe: Recipe, folder: Path, device: str) -> Trainer:
     if recipe.start_from is None:
+        if recipe.stage[0].train == "uncertainty":
+            raise PetganError("The uncertainty head needs a trained generator. Give its weights with `start_from`.")
         return Trainer(replace(recipe, network=asdict(recipe.config)), device)
     if is_remote(recipe.start_from):
         raise PetganError("`start_from` takes no address. Fetch and name the weights with: petgan weights fetch")
@@ -137,7 +166,10 @@ def _started(recipe: Recipe, folder: Path, device: str) -> Trainer:
     if model.preset != recipe.preset:
         raise PetganError(f"{recipe.start_from}: holds {model.preset} weights. Use a recipe of that preset.")
     added = {"modules": 2} if any(stage.train == "module2" for stage in recipe.stage) else {}
-    trainer = Trainer(replace(recipe, network=asdict(model.config) | added | recipe.network), device)
+    if recipe.stage[0].train == "uncertainty" and model.config.modules == 1:
+        raise PetganError(f"{recipe.start_from}: has no Module 2, which the uncertainty head needs. Train that first.")
+    sizes = {key: size for key, size in asdict(model.config).items() if key != "uncertainty_width"}
+    trainer = Trainer(replace(recipe, network=sizes | added | recipe.network), device)
     try:
         trainer.start_from(model.generator.state_dict())
     except ValueError as error:

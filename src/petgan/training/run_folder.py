@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,11 @@ _RECORD_FORMAT = {"format": "petgan run", "version": 1}
 PATHS, WITHHELD = ("start_from", "images", "vgg"), "(withheld)"  # the settings that can name a user's files
 _CHECKPOINT_FORMAT = "petgan checkpoint", 1
 _PANELS = {
-    "Training losses, unweighted": (*LOSSES, "coarse", "overshoot", "discriminator"),
-    "Validation error": ("validation_coarse", "validation_pixel"),
-    "Validation SSIM": ("validation_ssim",),
+    "Training losses, unweighted": (*LOSSES, "coarse", "overshoot", "lesion", "discriminator"),
+    "Validation error": ("validation_coarse", "validation_pixel", "validation_own_pixel"),
+    "Validation SSIM and coverage": ("validation_ssim", "validation_own_ssim", "validation_coverage"),
 }
-_COLUMNS = ("step", "stage", *CLOCKS, "learning_rate", "gradient", *(n for names in _PANELS.values() for n in names))
+_COLUMNS = ("step", "stage", *CLOCKS, "learning_rate", "gradient", *chain(*_PANELS.values()), "likelihood")
 Row = dict[str, float]  # one line of the log
 
 
@@ -117,7 +118,7 @@ def write_weights(folder: Path, trainer: Trainer, log: Sequence[Row]) -> None:
     facts = {key: value for key, value in log[-1].items() if key in ("step", *CLOCKS) or key.startswith("validation")}
     made = {"planned_steps": recipe.steps, "processes": processes.count(), "recipe": _shareable(recipe)}
     with output_file(folder / RUN_WEIGHTS, overwrite=True) as staged:
-        save_weights(staged, trainer.average, facts | made, recipe.storage == "float16", trainer.module2_trained)
+        save_weights(staged, trainer.average, facts | made, recipe.storage == "float16", trainer.untrained)
 
 
 def write_log(folder: Path, rows: Sequence[Row], append: bool) -> None:

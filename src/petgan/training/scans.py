@@ -18,7 +18,7 @@ from petgan.recon import gan
 from petgan.recon.grid import lattice_for
 from petgan.recon.stack import StackModel
 from petgan.simulation.acquisition import Acquisition, Protocol, acquire
-from petgan.training.phantoms import PhantomSource, brain, edges, imaged, inserts, log_uniform
+from petgan.training.phantoms import HEADS, PhantomSource, edges, imaged, inserts, log_uniform, torso
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,12 @@ def random_setup(rng: Generator) -> Setup:
 @torch.no_grad()
 def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Example:
     geometry, pixel_mm = setup.geometry, setup.pixel_mm
-    half_mm = (
-        np.array([120.0, 104.0]) if source is brain else pixel_mm * log_uniform(rng, 24, 80) * rng.uniform(0.75, 1, 2)
-    )
+    if source in HEADS:
+        half_mm = np.array([120.0, 104.0])
+    elif source is torso:
+        half_mm = np.array([0.7, 1]) * min(rng.uniform(140, 190), 80 * pixel_mm)
+    else:
+        half_mm = pixel_mm * log_uniform(rng, 24, 80) * rng.uniform(0.75, 1, 2)
     rows, columns = 2 * np.ceil(np.minimum(half_mm, min(190, 0.7 * geometry.field_radius_mm)) / pixel_mm).astype(int)
     fine, slices = (2 if size_mm < 2.7 else 3 for size_mm in (pixel_mm, geometry.plane_mm))
     axes = [centres_mm(geometry.planes * slices, geometry.plane_mm / slices)]
