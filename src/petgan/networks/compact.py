@@ -20,9 +20,12 @@ from torch.nn.functional import conv2d, conv3d, conv_transpose3d, softplus
 from petgan.networks.configuration import Depth, Width
 
 CHANNELS, NOISE_CHANNEL, LEVEL_CHANNEL = 5, 3, 4
-CONDITIONS = 9
+CONDITIONS = 9  # one more may follow them: `TIMING_MM` over the time-of-flight resolution
+TIMING_MM = 60.0
+ASPECT_CONDITION = 3  # the plane spacing over the pixel's size, as a power of 2
 CELL = (2, 8, 8)  # sizes must be multiples of this
 _EMBEDDING = 32
+_TIMING_GAIN = 3  # lets a new part catch up with trained ones
 _USUAL_DEVIATION, _LEAST_DEVIATION = 0.1, 0.002  # as shares of the activity nearby
 Size = tuple[int, int, int]
 
@@ -36,6 +39,7 @@ class CompactConfig:
     style: bool = True
     modules: Literal[1, 2] = 2
     latent: Width = 1024
+    timing: bool = False  # whether it heeds the time-of-flight resolution
     uncertainty_width: Annotated[int, Meta(ge=0, le=4096)] = 0  # 0 for no uncertainty head
 
 
@@ -142,13 +146,26 @@ class Module2(nn.Module):
         return self.decoder(features), features
 
 
+class Timing(nn.Module):
+    """What time of flight adds to the acquisition's style: nothing without it, and nothing until it is trained."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mapping = _mapping(CONDITIONS, 2)
+        for parameter in self.mapping[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, conditions: Tensor) -> Tensor:
+        return _TIMING_GAIN * conditions[:, CONDITIONS:].sum(1, keepdim=True) * self.mapping(conditions[:, :CONDITIONS])
+
+
 class UncertaintyHead(nn.Module):
     """The root of each voxel's expected squared error, from the images and from both modules' last features."""
 
     def __init__(self, config: CompactConfig) -> None:
         super().__init__()
         width = config.uncertainty_width
-        self.acquisition = _mapping(CONDITIONS, 2)
+        self.acquisition, self.timing = _mapping(CONDITIONS, 2), Timing()
         self.encoder = Convolution(CHANNELS + 2, width, (1, 4, 4), (1, 2, 2))
         self.context = Expansion(config.widths[0], width, (2, 1, 1), gain=0.5)
         self.detail = Convolution(config.style_width, width, (1, 1, 1), gain=0.5)
@@ -156,7 +173,7 @@ class UncertaintyHead(nn.Module):
         self.decoder = Expansion(width, 1, (1, 2, 2), gain=0.02)
 
     def forward(self, channels: Tensor, context: Tensor, detail: Tensor, conditions: Tensor, level: Tensor) -> Tensor:
-        style = self.acquisition(conditions)
+        style = self.acquisition(conditions[:, :CONDITIONS]) + self.timing(conditions)
         features = self.encoder(channels).add_(self.context(context)).add_(self.detail(detail))
         for block in self.blocks:
             features = block(features, style)
@@ -171,6 +188,7 @@ class CompactGenerator(nn.Module):
         self.acquisition = _mapping(CONDITIONS, 2)
         self.module1 = Module1(config)
         self.module2 = Module2(config) if config.modules == 2 else None
+        self.timing = Timing() if config.timing else None
         self.uncertainty = UncertaintyHead(config) if config.uncertainty_width and config.modules == 2 else None
 
     def forward(
@@ -182,7 +200,9 @@ class CompactGenerator(nn.Module):
         """
         early, middle, late, noise, level = inputs.unbind(1)
         channels = torch.stack([2 * early - level, 2 * (middle - early), 2 * (late - middle), noise, level / 2], -1)
-        acquisition = self.acquisition(conditions)
+        acquisition = self.acquisition(conditions[:, :CONDITIONS])
+        if self.timing is not None:
+            acquisition = acquisition + self.timing(conditions)
         change, context = self.module1(channels.movedim(-1, 1), acquisition)
         coarse = early[:, None] + change
         if self.module2 is None:

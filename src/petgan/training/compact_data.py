@@ -13,12 +13,12 @@ from numpy.random import Generator
 
 from petgan.core.geometry import Array
 from petgan.networks.presets import INPUT_VERSIONS
-from petgan.training.data import Batch, Count, DataConfig, Mix, Resolution, cached, folder_for
+from petgan.training.data import Batch, Count, DataConfig, Mix, Resolution, Share, cached, folder_for
 from petgan.training.phantoms import PhantomSource
-from petgan.training.scans import Setup, level_weight, random_setup, simulate_example
+from petgan.training.scans import Setup, level_weight, random_3d_setup, random_setup, simulate_example
 
-CACHE_VERSION = 1, INPUT_VERSIONS["compact"]
-_VALIDATION, _TRAINING, _BATCHES = range(3)
+CACHE_VERSION = 2, INPUT_VERSIONS["compact"]
+_VALIDATION, _TRAINING, _BATCHES, _KINDS = range(4)
 # (planes, side, chance): deep and wide patches show the generator the context that whole volumes have.
 _PATCHES = ((16, 56, 0.58), (22, 48, 0.2), (16, 88, 0.1), (8, 64, 0.12))
 _MIX = {"brain": 0.65, "inserts": 0.16, "shapes": 0.08, "fractal": 0.03, "sheets": 0.02, "sources": 0.06}
@@ -29,6 +29,7 @@ class CompactDataConfig(DataConfig):
     mix: Mix = field(default_factory=_MIX.copy)
     later_mix: Mix | None = None  # takes its place from example number `later_from`
     later_from: Annotated[int, Meta(ge=0, le=10**8)] = 0
+    share_3d: Share = 0.0  # of fully 3D scans, mostly with time of flight
     batch_voxels: Annotated[int, Meta(ge=1, le=20_000_000)] = 150_000
     first_examples: Count = 60  # in use at the first step
     steps_per_example: Annotated[float, Meta(ge=1e-3, le=1e9)] = 16  # how often another joins them
@@ -42,7 +43,14 @@ class CompactData:
 
     def __init__(self, config: CompactDataConfig, cache_folder: Path, own: PhantomSource | None = None) -> None:
         self._config, self._own = config, own
-        identity = (CACHE_VERSION, config.seed, sorted(config.mix.items()), config.geometry, config.psf_fwhm_mm)
+        identity = (
+            CACHE_VERSION,
+            config.seed,
+            sorted(config.mix.items()),
+            config.geometry,
+            config.psf_fwhm_mm,
+            config.share_3d,
+        )
         extra = own and config.extra_share
         self._folder = cache_folder / folder_for((identity, extra))
         self._later_folder = cache_folder / folder_for((identity, extra, config.later_mix))
@@ -69,7 +77,8 @@ class CompactData:
 
     def _setup(self, part: int, number: int) -> tuple[Setup, Generator]:
         config, rng = self._config, np.random.default_rng((self._config.seed, part, number))
-        setup = random_setup(rng)
+        fully_3d = np.random.default_rng((config.seed, _KINDS, part, number)).random() < config.share_3d
+        setup = random_3d_setup(rng) if fully_3d and config.geometry is None else random_setup(rng)
         if config.geometry is not None:
             geometry = replace(config.geometry, planes=min(config.geometry.planes, setup.geometry.planes))
             setup = replace(setup, geometry=geometry, pixel_mm=geometry.bin_mm * rng.choice((1, rng.uniform(1, 1.5))))
@@ -113,4 +122,4 @@ def _collate(examples: list[np.void], patches: list[Array]) -> Batch:
     difficulty = np.array([example["difficulty"] for example in examples], np.float32).reshape(-1, 1, 1, 1, 1)
     weight = level_weight(volumes[:, -2:-1]) / (difficulty + np.float32(0.01))
     conditions = np.stack([example["conditions"] for example in examples])
-    return Batch(*map(torch.from_numpy, (volumes[:, :-1], conditions, volumes[:, -1:], weight)))
+    return Batch(*map(torch.from_numpy, (volumes[:, 1:-1], conditions, volumes[:, -1:], weight, volumes[:, :1])))

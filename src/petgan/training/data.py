@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Protocol
 
 import numpy as np
+import torch
 from msgspec import Meta
 from torch import Tensor
 
@@ -32,6 +33,7 @@ class Batch:
     conditions: Tensor  # (batch, conditions)
     target: Tensor  # (batch, 1, z, y, x)
     weight: Tensor  # of each voxel's error; no loss sees a voxel of weight 0
+    lesions: Tensor = field(default_factory=lambda: torch.zeros(0))  # each one's radius in pixels, at its centre
 
     def to(self, device: str) -> Batch:
         return Batch(*(tensor.to(device) for tensor in vars(self).values()))

@@ -50,10 +50,10 @@ class Trainer:
         return VggFeatures(self.recipe.vgg, self.recipe.vgg_depth).to(self.device)
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
-        """The weights may have parts that this network lacks. If they lack Module 2 or the head, that starts afresh."""
+        """The weights may have parts that this network lacks. An optional part that they lack starts afresh."""
         state, given = self.generator.state_dict(), {key.partition(".")[0] for key in weights}
         for key, tensor in state.items():
-            if key.partition(".")[0] not in {"module2", "uncertainty"} - given:
+            if key.partition(".")[0] not in {"module2", "timing", "uncertainty"} - given:
                 if key not in weights or weights[key].shape != tensor.shape:
                     raise ValueError(f"does not fit the recipe's network, at {key}")
                 state[key] = weights[key]
@@ -106,7 +106,7 @@ class Trainer:
             terms["overshoot"] = losses.overshoot_loss(output, batch.target, batch.weight, noise)
             total = total + stage.overshoot_share * stage.losses.pixel * terms["overshoot"]
         if stage.lesion_share:
-            terms["lesion"] = losses.lesion_loss(output, batch.target, batch.weight)
+            terms["lesion"] = losses.lesion_loss(output, batch)
             total = total + stage.lesion_share * stage.losses.pixel * terms["lesion"]
         if stage.coarse_share and stage.train == "both" and module == 2:
             terms["coarse"] = losses.pixel_loss(coarse, batch.target, batch.weight, self.recipe.pixel_norm)

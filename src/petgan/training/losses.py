@@ -10,10 +10,16 @@ from itertools import product
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool3d, pad, softplus
+from torch.nn.functional import max_pool3d, softplus
+
+from petgan.networks.compact import ASPECT_CONDITION, LEVEL_CHANNEL
+from petgan.training.data import Batch
 
 _POINT_LEVEL = 9
-_LESION_CONTRAST = 1.3  # the least by which a lesion's core outshines its surroundings
+_LESION_WORTH = 450  # voxels of the pixel loss: about those of a lesion at 3:1, times its contrast squared
+_LESION_REACH, _LESION_MARGIN = 7, 2  # in pixels: how far from its centre, and from its edge, a lesion is followed
+_OVERSTATED, _TOLERATED = 4, 0.05  # the weight of a maximum that is too high by more than this share
+_LOOK_ALIKES, _SPOT_CELL = 2, (4, 8, 8)  # false spots counted in each patch, no two in one cell
 _WINDOW, _SIGMA = 11, 1.5  # SSIM's Gaussian window, in pixels
 
 
@@ -33,15 +39,42 @@ def overshoot_loss(output: Tensor, target: Tensor, weight: Tensor, noise: Tensor
     return (weight * (output - 1.04 * ceiling).relu().square()).mean()
 
 
-def lesion_loss(output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-    """The squared error of a lesion's mean and of its maximum, averaged over the lesions.
+def lesion_loss(output: Tensor, batch: Batch) -> Tensor:
+    """Relative errors of each lesion's mean, total and maximum, and the worst false spots, as so many voxels' loss.
 
-    Lesions fill so few voxels that the pixel loss gains little by keeping them. They are the truth's local peaks.
+    Lesions fill so few voxels that the pixel loss gains little by keeping them. A maximum that is too high costs most.
     """
-    core = _mean(target, 1)
-    peaks = (core == _highest(core, 3)) & (core > _LESION_CONTRAST * _mean(target, 5))
-    mean_error, peak_error = _mean(output, 1) - core, _highest(output, 2) - _highest(target, 2)
-    return (weight * peaks * (mean_error.square() + peak_error.square())).sum() / (2 * peaks.sum().clamp_min(1))
+    level = batch.inputs[:, LEVEL_CHANNEL, None]
+    weight = batch.weight * level.square()
+    found, true, distance, radius = _around_lesions(output, batch)
+    core, near = distance <= radius.clamp_min(0.9), distance <= radius + _LESION_MARGIN
+    error, peak = found - true, (true * near).amax(1).maximum(level[batch.lesions > 0])
+    mean, total = ((error * region).sum(1) / core.sum(1) / peak for region in (core, near))
+    maximum = ((found * near).amax(1) - (true * near).amax(1)) / peak
+    costs = mean**2 + total**2 / 4 + maximum**2 / 4 + _OVERSTATED * (maximum - _TOLERATED).relu() ** 2
+
+    ceiling = _highest(batch.target, 2)
+    false = weight * ((output - ceiling).relu() / (ceiling + 2 * level).clamp_min(1e-6)).square()
+    worst = max_pool3d(false, _SPOT_CELL, ceil_mode=True).flatten(1)
+    look_alikes = worst.topk(min(_LOOK_ALIKES, worst.shape[1])).values.sum()
+    return _LESION_WORTH * ((weight[batch.lesions > 0] * costs).sum() + look_alikes) / output.numel()
+
+
+def _around_lesions(output: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each lesion, a cube of the output, of the truth and of distances in pixels, flattened; and its radius."""
+    sample, _, *centre = (index[:, None] for index in batch.lesions.nonzero(as_tuple=True))
+    steps = torch.cartesian_prod(*3 * [torch.arange(-_LESION_REACH, _LESION_REACH + 1, device=output.device)]).T
+    wanted = [at + step for at, step in zip(centre, steps, strict=True)]
+    z, y, x = (index.clamp(0, size - 1) for index, size in zip(wanted, output.shape[2:], strict=True))
+    aspect = 2 ** batch.conditions[sample, ASPECT_CONDITION]
+    distance = ((steps[0] * aspect) ** 2 + steps[1] ** 2 + steps[2] ** 2).sqrt()
+    distance = distance.masked_fill((z != wanted[0]) | (y != wanted[1]) | (x != wanted[2]), torch.inf)
+    return (
+        output[sample, 0, z, y, x],
+        batch.target[sample, 0, z, y, x],
+        distance,
+        batch.lesions[batch.lesions > 0][:, None],
+    )
 
 
 def likelihood_loss(error: Tensor, deviation: Tensor, level: Tensor) -> Tensor:
@@ -98,13 +131,6 @@ def _highest(volume: Tensor, reach: int) -> Tensor:
             pairs = torch.maximum(volume.narrow(axis, 0, size), volume.narrow(axis, 1, size))
             first, last = pairs.narrow(axis, 0, 1), pairs.narrow(axis, -1, 1)
             volume = torch.maximum(torch.cat([first, pairs], axis), torch.cat([pairs, last], axis))
-    return volume
-
-
-def _mean(volume: Tensor, reach: int) -> Tensor:
-    volume, side = pad(volume, 6 * [reach], "replicate"), 2 * reach + 1
-    for kernel in ((side, 1, 1), (1, side, 1), (1, 1, side)):
-        volume = avg_pool3d(volume, kernel, 1)
     return volume
 
 

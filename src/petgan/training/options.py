@@ -9,8 +9,8 @@ from petgan.core.options import Options, option
 
 MOST_STEPS, MOST_IMAGES = 10**8, 100_000
 _GENERATORS = (
-    "fractal, sheets, shapes, inserts (the default four), brain, amyloid, tau, striatal, vessels, torso, lesions, "
-    "sources, points, edges or imaged."
+    "fractal, sheets, shapes, inserts (the default four), brain, diffuse, amyloid, tau, striatal, vessels, torso, "
+    "lesions, sources, points, edges or imaged."
 )
 
 

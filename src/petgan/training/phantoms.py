@@ -20,6 +20,8 @@ from petgan.operators.blur import blur
 from petgan.simulation.anatomy import BRAIN_CENTRE_LPS_MM, Tissue, head
 from petgan.simulation.fields import Axes, open_grid, random_field, random_turn
 
+Lesion = tuple[Coordinates, float]  # the centre (z, y, x) and the radius, in mm
+_LARGEST_LESION_MM = 12  # in radius
 _STRIATUM_LPS_MM = ((13, -10, 10), (26, -1, 1))  # the caudate and the putamen
 # The organs at each level of a torso: y, x and radii as shares of the half-width, the range of uptake, the density,
 # and the share of the radius that is a pool of blood.
@@ -35,6 +37,7 @@ _LEVELS = ([*_LUNGS, _HEART, _SPINE], [_LIVER, _SPLEEN, *_KIDNEYS, _SPINE], [_BL
 class Phantom:
     activity: Array  # (z, y, x)
     density: Array  # attenuation relative to water
+    lesions: Sequence[Lesion] = ()  # the hot ones
 
 
 PhantomSource = Callable[[Axes, Generator], Phantom]
@@ -69,12 +72,12 @@ def brain(axes: Axes, rng: Generator) -> Phantom:
     uptake[[Tissue.GREY, Tissue.WHITE]] = torch.tensor([1, white]).float() / max(white, 1)
     activity = uptake[labels]
     activity *= random_field(axes, log_uniform(rng, 10, 40), rng).mul_(0.2 * rng.random() ** 2).exp_()
-    if rng.random() < 0.65:
-        _add_lesions(activity, (labels == Tissue.GREY) | (labels == Tissue.WHITE), axes, rng)
+    tissue = (labels == Tissue.GREY) | (labels == Tissue.WHITE)
+    found = _add_lesions(activity, tissue, axes, rng) if rng.random() < 0.65 else []
     if rng.random() < 0.03:  # printed and stacked phantoms repeat one slice over several mm
         step = int(rng.integers(3, 9))
         activity = activity[torch.arange(len(activity)) // step * step]
-    return Phantom(_sometimes_blurred(activity, axes, rng, 0.07), _head_density(labels))
+    return Phantom(_sometimes_blurred(activity, axes, rng, 0.07), _head_density(labels), found)
 
 
 def _tracer(axes: Axes, rng: Generator, labels: Tensor, grey: Tensor | float, white: float, outer: float) -> Phantom:
@@ -84,6 +87,15 @@ def _tracer(axes: Axes, rng: Generator, labels: Tensor, grey: Tensor | float, wh
     activity = torch.where(labels == Tissue.GREY, grey, uptake[labels])
     activity *= random_field(axes, log_uniform(rng, 6, 40), rng).mul_(0.3 * rng.random() ** 2).exp_()
     return Phantom(_sometimes_blurred(activity, axes, rng, 0.15), _head_density(labels))
+
+
+def diffuse(axes: Axes, rng: Generator) -> Phantom:
+    """FDG in a brain whose folds do not show, or whose uptake is patchy, lest folds be drawn where there are none."""
+    fdg = brain(axes, rng)
+    if rng.random() < 0.5:
+        return Phantom(blur(fdg.activity, rng.uniform(5, 13), _voxel_mm(axes)) * (fdg.density > 0), fdg.density)
+    patches = random_field(axes, log_uniform(rng, 5, 16), rng).mul_(rng.uniform(0.12, 0.35)).exp_()
+    return Phantom(fdg.activity * patches.numpy(), fdg.density, fdg.lesions)
 
 
 def amyloid(axes: Axes, rng: Generator) -> Phantom:
@@ -131,27 +143,30 @@ def torso(axes: Axes, rng: Generator) -> Phantom:
         activity[box].masked_fill_(distance < 1, log_uniform(rng, *uptake)).masked_fill_(distance < core, 0.8)
         density[box].masked_fill_(distance < 1, relative_density)
     activity *= _octaves(axes, rng).mul_(0.2 * rng.random()).exp_()
-    _add_faint_lesions(activity, body, axes, rng, int(rng.integers(0, 15)))
-    return Phantom(_sometimes_blurred(activity * body, axes, rng, 0.3), (density * body).numpy())
+    found = _add_faint_lesions(activity, body, axes, rng, int(rng.integers(0, 25)))
+    return Phantom(_sometimes_blurred(activity * body, axes, rng, 0.2), (density * body).numpy(), found)
 
 
 def lesions(axes: Axes, rng: Generator) -> Phantom:
     """A lumpy organ with dozens of lesions near the limit of detection."""
     body = _body(axes, rng)
     activity = random_field(axes, log_uniform(rng, 8, 40), rng).mul_(0.25 * rng.random()).exp_()
-    _add_faint_lesions(activity, body, axes, rng, int(rng.integers(15, 60)))
-    return Phantom((activity * body).numpy(), body.float().numpy())
+    found = _add_faint_lesions(activity, body, axes, rng, int(rng.integers(15, 60)))
+    return Phantom((activity * body).numpy(), body.float().numpy(), found)
 
 
-def _add_faint_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator, count: int) -> None:
-    """The smaller they are, the higher their contrast, so that all are about as hard to see."""
-    for _ in range(count):
-        diameter_mm = log_uniform(rng, 4, 18)
-        box, distance = _solid(axes, _point_in(tissue, axes, rng), diameter_mm / 2 * rng.uniform(0.8, 1.25, 3), rng)
-        activity[box] *= 1 + (distance < 1) * log_uniform(rng, 0.4, 4) * (10 / diameter_mm) ** 1.5
+def _add_faint_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator, count: int) -> list[Lesion]:
+    """The smaller they are, the higher their contrast, so that most are about as hard to see. A few are very hot."""
+    found = [(_point_in(tissue, axes, rng), log_uniform(rng, 2.8, 9)) for _ in range(count)]
+    for centre_mm, radius_mm in found:
+        box, distance = _solid(axes, centre_mm, radius_mm * rng.uniform(0.85, 1.18, 3), rng)
+        contrast = log_uniform(rng, *((0.5, 4) if rng.random() < 0.97 else (4, 60))) * 5 / radius_mm
+        activity[box] *= 1 + (distance < 1) * contrast
+    return found
 
 
-def _add_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator) -> None:
+def _add_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator) -> list[Lesion]:
+    found = []
     for _ in range(rng.integers(1, 8)):
         kind, centre_mm = rng.choice(("hot", "cold", "dim"), p=(0.5, 0.25, 0.25)), _point_in(tissue, axes, rng)
         diameter_mm = log_uniform(rng, *{"hot": (4, 24), "cold": (6, 32), "dim": (14, 60)}[kind])
@@ -161,22 +176,25 @@ def _add_lesions(activity: Tensor, tissue: Tensor, axes: Axes, rng: Generator) -
         else:
             hot = log_uniform(rng, 1.3, 4 if rng.random() < 0.9 else 20)
             activity[box].masked_fill_(distance < 1, hot if kind == "hot" else 0.2 * rng.random() ** 4)
+            found += [(centre_mm, diameter_mm / 2)] * (kind == "hot")
+    return found
 
 
 def inserts(axes: Axes, rng: Generator, blurred_share: float = 0.14) -> Phantom:
     """A uniform body, plain or with spheres and rods, some of them with walls."""
     body = _body(axes, rng)
     activity = body.float()
-    strongest = log_uniform(rng, 3, 16)
+    strongest, found = log_uniform(rng, 3, 16), []
     for _ in range(0 if rng.random() < 0.15 else rng.integers(2, 22)):
         kind = rng.choice(("hot", "cold", "rod"), p=(0.72, 0.18, 0.1))
         radius_mm = log_uniform(rng, 3 if kind == "hot" else 6, 22)
         radii_mm = np.array([500 if kind == "rod" else radius_mm, radius_mm, radius_mm])
-        box, distance = _solid(axes, _point_in(body, axes, rng), radii_mm, None)
+        box, distance = _solid(axes, centre_mm := _point_in(body, axes, rng), radii_mm, None)
+        found += [(centre_mm, radius_mm)] * (kind == "hot" and radius_mm < _LARGEST_LESION_MM)
         value = strongest * rng.uniform(0.5, 1) if kind == "hot" or (kind == "rod" and rng.random() < 0.3) else 0
         activity[box].masked_fill_(distance < 1, 0 if rng.random() < 0.5 else value)
         activity[box].masked_fill_(distance < 1 - 1 / radius_mm, value)
-    return Phantom(_sometimes_blurred(activity * body, axes, rng, blurred_share), body.float().numpy())
+    return Phantom(_sometimes_blurred(activity * body, axes, rng, blurred_share), body.float().numpy(), found)
 
 
 def shapes(axes: Axes, rng: Generator) -> Phantom:
@@ -293,7 +311,7 @@ def _from_volume(image: Image, axes: Axes, rng: Generator) -> Tensor:
     return grid_sample(torch.from_numpy(image.values)[None, None], points[None], align_corners=False)[0, 0]
 
 
-HEADS = (brain, amyloid, tau, striatal, vessels)  # these keep their true size
+HEADS = (brain, diffuse, amyloid, tau, striatal, vessels)  # these keep their true size
 GENERATORS: dict[str, PhantomSource] = {
     generator.__name__: generator
     for generator in (*HEADS, torso, lesions, inserts, shapes, fractal, sheets, sources, points, edges, imaged)

@@ -10,15 +10,22 @@ import torch
 from numpy.random import Generator
 
 from petgan.core.dead_bins import fill_gaps
-from petgan.core.geometry import Array, Grid, SinogramGeometry, centres_mm
+from petgan.core.geometry import FWHM_PER_SIGMA, Array, Grid, SinogramGeometry, centres_mm
 from petgan.core.sinogram import Sinogram, Statistics
 from petgan.core.tissues import WATER_PER_MM
+from petgan.networks.compact import TIMING_MM
+from petgan.operators.base import AcquisitionModel
 from petgan.operators.blur import blur, separable, smoothing_matrices
 from petgan.recon import gan
 from petgan.recon.grid import lattice_for
 from petgan.recon.stack import StackModel
+from petgan.recon.volume import VolumeModel
 from petgan.simulation.acquisition import Acquisition, Protocol, acquire
-from petgan.training.phantoms import HEADS, PhantomSource, edges, imaged, inserts, log_uniform, torso
+from petgan.training.phantoms import HEADS, Phantom, PhantomSource, edges, imaged, inserts, log_uniform, torso, vessels
+from petgan.training.volume_scans import random_efficiency, scan_volume
+
+_EARLY_FRAME = 0.15  # of the usual counts
+_PIXEL_FWHM = FWHM_PER_SIGMA / math.sqrt(6)  # in pixels: of averaging into a pixel, and then projecting it whole
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,12 @@ class Setup:
     geometry: SinogramGeometry
     pixel_mm: float
     psf_fwhm_mm: float
+    fully_3d: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    volumes: Array  # (channels + 1, planes, rows, columns): the generator's inputs, then the truth
+    volumes: Array  # (channels + 2, planes, rows, columns): as `Batch.lesions`, the generator's inputs, and the truth
     conditions: Array
     difficulty: float  # the weighted squared error of the best plain image
 
@@ -58,6 +66,16 @@ def random_setup(rng: Generator) -> Setup:
     return Setup(geometry, float(pixel_mm), float(psf_mm))
 
 
+def random_3d_setup(rng: Generator) -> Setup:
+    """A short stretch of a clinical scanner, as counts with all their segments."""
+    usual = rng.random() < 0.75
+    bin_mm, plane_mm = rng.uniform(1.6, 2.4, 2) if usual else rng.uniform(2, (4.1, 3.3))
+    planes, views = 2 * int(rng.integers(11, 15)) - 1, int(rng.integers(126, 200) if usual else rng.integers(50, 170))
+    geometry = SinogramGeometry(planes, views, int(520 / bin_mm), plane_mm, bin_mm, 0, rng.uniform(330, 440))
+    pixel_mm = bin_mm * rng.choice((1, rng.uniform(0.9, 1.2)))
+    return Setup(geometry, float(pixel_mm), rng.uniform(3.4, 5.2) + (not usual), fully_3d=True)
+
+
 @torch.no_grad()
 def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Example:
     geometry, pixel_mm = setup.geometry, setup.pixel_mm
@@ -73,24 +91,51 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
     axes += [centres_mm(count * fine, pixel_mm / fine) for count in (rows, columns)]
     phantom = source(axes, rng)
     true_psf_mm = max(setup.psf_fwhm_mm + _resolution_error_mm(source, rng), 0)
+    activity, grid = (
+        phantom.activity if phantom.activity.any() else phantom.activity + 1,
+        Grid(int(max(rows, columns)), pixel_mm),
+    )
     attenuated = rng.random() < (0.85 if setup.psf_fwhm_mm else 0.4)
     trues = _trues(rng, geometry.planes, plenty=source in (edges, imaged))
+    trues = trues and trues * (_EARLY_FRAME if source is vessels else 1)
     protocol = Protocol(geometry, true_psf_mm, trues, log_uniform(rng, 0.08, 1.2) * attenuated)
-    activity = phantom.activity if phantom.activity.any() else phantom.activity + 1
-    scan = acquire(activity, pixel_mm / fine, protocol, rng, WATER_PER_MM * phantom.density if attenuated else None)
-    sinogram = _as_delivered(scan, rng)
+    mu_per_mm = WATER_PER_MM * phantom.density if attenuated else None
 
-    matrix = int(max(rows, columns))
-    lattice = lattice_for(sinogram, Grid(matrix, pixel_mm))
-    model = StackModel(sinogram, lattice, gan.SUBSETS, setup.psf_fwhm_mm)
+    def on_grid(volume: Array) -> Array:
+        binned = torch.nn.functional.avg_pool3d(torch.from_numpy(volume)[None], (slices, fine, fine))[0].numpy()
+        return np.pad(binned, [(0, 0), *(((grid.matrix - count) // 2,) * 2 for count in (rows, columns))])
+
+    model: AcquisitionModel
+    if setup.fully_3d:
+        # Projecting whole pixels blurs within the planes, so the resolution has less to add there.
+        within = math.sqrt(max(1 - (_PIXEL_FWHM * pixel_mm / max(true_psf_mm, 1e-3)) ** 2, 0.25))
+        seen = blur(activity, true_psf_mm, (geometry.plane_mm / slices, *2 * [pixel_mm / fine / within]))
+        data, lattice = scan_volume(on_grid(seen), on_grid(WATER_PER_MM * phantom.density), grid, protocol, rng)
+        model = VolumeModel(data, lattice, gan.SUBSETS, setup.psf_fwhm_mm)
+        timing = TIMING_MM / data.layout.tof.fwhm_mm if data.layout.tof else 0
+    else:
+        sinogram = _as_delivered(acquire(activity, pixel_mm / fine, protocol, rng, mu_per_mm), rng)
+        lattice, timing = lattice_for(sinogram, grid), 0
+        model = StackModel(sinogram, lattice, gan.SUBSETS, setup.psf_fwhm_mm)
     evidence = gan.gather_evidence(model)
-    truth = torch.nn.functional.avg_pool3d(torch.from_numpy(activity)[None], (slices, fine, fine))[0].numpy()
-    truth = np.pad(truth, [(0, 0), ((matrix - rows) // 2,) * 2, ((matrix - columns) // 2,) * 2])
-    target = gan.whole_cells(torch.from_numpy(lattice.in_box(truth) * lattice.mask / np.float32(model.unit)))
-    volumes = torch.cat([evidence.inputs, target[None]]).numpy()
+    target, marks = (
+        gan.whole_cells(torch.from_numpy(lattice.in_box(volume) * lattice.mask))[None]
+        for volume in (on_grid(activity) / np.float32(model.unit), _marks(phantom, geometry, grid))
+    )
+    volumes = torch.cat([evidence.inputs, target]).numpy()
     level = volumes[-2][volumes[-1] > 0]
     volumes /= float(np.median(level)) + 1e-9 if len(level) else 1
-    return Example(volumes, evidence.conditions.numpy(), _difficulty(volumes))
+    return Example(
+        np.concatenate([marks, volumes]), np.r_[evidence.conditions.numpy()[:9], timing], _difficulty(volumes)
+    )
+
+
+def _marks(phantom: Phantom, geometry: SinogramGeometry, grid: Grid) -> Array:
+    marks = np.zeros((geometry.planes, grid.matrix, grid.matrix), np.float32)
+    for centre_mm, radius_mm in phantom.lesions:
+        index = centre_mm / (geometry.plane_mm, grid.pixel_mm, grid.pixel_mm) + np.array(marks.shape) / 2
+        marks[tuple(np.clip(index.astype(int), 0, np.array(marks.shape) - 1))] = radius_mm / grid.pixel_mm
+    return marks
 
 
 def level_weight(level: Array) -> Array:
@@ -131,7 +176,7 @@ def _as_delivered(scan: Acquisition, rng: Generator) -> Sinogram:
     draw, raw = rng.random(), scan.sinogram
     if draw < 0.66 or scan.protocol.trues is None:
         return scan.corrected
-    efficiency = _efficiency(raw.geometry, rng)
+    efficiency = random_efficiency(raw.geometry, rng)
     prompts = rng.poisson(efficiency * np.maximum(scan.expected_trues + scan.background, 0)).astype(np.float32)
     multiplier = np.divide(
         1 / (scan.sensitivity * scan.survival), efficiency, np.zeros_like(prompts), where=efficiency > 0
@@ -150,18 +195,3 @@ def _as_delivered(scan: Acquisition, rng: Generator) -> Sinogram:
     sigmas = (rng.uniform(0.3, 1.0), 0.5 * rng.random() ** 2, rng.uniform(0, 0.65))
     correlated = separable(smoothing_matrices(noise.shape, sigmas), noise)
     return Sinogram(signal + torch.lerp(correlated, noise, 0.5 * rng.random()).numpy(), raw.geometry)
-
-
-def _efficiency(geometry: SinogramGeometry, rng: Generator) -> Array:
-    """Crystal efficiencies with a gap after every block, times an axial profile that alternates and may taper."""
-    planes, views, bins = geometry.shape
-    crystals = np.exp(rng.normal(0, 0.08 * rng.random(), 2 * views))
-    if rng.random() < 0.6:
-        crystals[:: rng.choice((9, 14, 21))] = 0
-    view, offset = np.arange(views)[:, None], np.arange(bins) - bins // 2
-    pairs = (
-        crystals[(view + offset // 2) % len(crystals)] * crystals[(view - (offset + 1) // 2 + views) % len(crystals)]
-    )
-    axial = 1 - 0.17 * (np.arange(planes) % 2) * rng.integers(2)
-    axial = axial * np.linspace(math.exp(-2.5 * rng.random() ** 2), 1, planes)
-    return np.asarray(axial[:, None, None] * pairs, np.float32)
