@@ -14,6 +14,7 @@ from petgan.networks.deeppet import DeepPet, DeepPetConfig
 from petgan.networks.paper import AdaIN, PaperConfig, PaperGenerator, PatchDiscriminator
 from petgan.networks.vgg import VggFeatures
 from petgan.training import losses
+from petgan.training.data import Batch
 
 DOWN, UP, LEVEL = (nn.Conv2d, 4, 2), (nn.ConvTranspose2d, 4, 2), (nn.Conv2d, 4, 1)
 
@@ -153,16 +154,23 @@ def test_overshoot_is_measured_from_the_highest_neighbour(noise):
     assert losses.overshoot_loss(1.03 * ceiling, target, weight, noise) == 0
 
 
-def test_the_lesion_loss_sees_a_lesions_mean_and_maximum_and_nothing_else():
-    flat = torch.ones(1, 1, 9, 30, 30)
-    target = flat.clone()
+def test_the_lesion_loss_sees_a_lesions_mean_total_and_maximum_and_false_spots():
+    flat, marks = torch.ones(1, 1, 9, 30, 30), torch.zeros(1, 1, 9, 30, 30)
+    target, marks[..., 4, 6, 6] = flat.clone(), 1.8  # a radius that takes in 3 x 3 x 3 voxels
     target[..., 3:6, 5:8, 5:8] = 4
-    spiky, elsewhere = target.clone(), target.clone()
-    spiky[..., 4, 6, 5:7] += torch.tensor([2.0, -2.0])
-    elsewhere[..., 20:, 20:] = 9
-    assert float(losses.lesion_loss(flat, target, 2 * flat)) == pytest.approx(2 * (3**2 + 3**2) / 2)
-    assert float(losses.lesion_loss(spiky, target, flat)) == pytest.approx(2**2 / 2)
-    assert losses.lesion_loss(elsewhere, target, flat) == losses.lesion_loss(target, flat, flat) == 0
+    batch = Batch(flat.repeat(1, 5, 1, 1, 1), torch.zeros(1, 9), target, flat, marks)
+
+    def loss(*changes):
+        output = target.clone()
+        for place, change in changes:
+            output[0, 0][place] += change
+        return float(losses.lesion_loss(output, batch)) * flat.numel() / 450
+
+    assert loss() == 0
+    assert loss((np.s_[3:6, 5:8, 5:8], -3)) == pytest.approx(0.75**2 * (1 + 1 / 4 + 1 / 4))
+    assert loss(((4, 6, 9), -1)) == pytest.approx((1 / 27 / 4) ** 2 / 4)  # beside it: the total alone
+    assert loss(((4, 6, 6), 2), ((4, 6, 5), -2)) == pytest.approx(0.5**2 / 4 + 0.45**2 + (2 / 6) ** 2 / 8)
+    assert loss(((4, 20, 20), 3), ((4, 25, 5), -1)) == pytest.approx(1 / 8)  # a false hot spot; the cold one is not its job
 
 
 def test_the_likelihood_is_best_where_the_deviation_is_the_rms_error():

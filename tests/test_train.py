@@ -18,8 +18,9 @@ from typer.testing import CliRunner
 
 from petgan.cli.main import app
 from petgan.core.errors import PetganError
+from petgan.core.geometry import SinogramGeometry
 from petgan.networks.weights import load_weights, tensors_sha256
-from petgan.training import phantoms, run_folder
+from petgan.training import phantoms, run_folder, scans
 from petgan.training.data import Batch, cached
 from petgan.training.loop import Trainer
 from petgan.training.recipes import LOSSES, adapt_recipe, open_data, read_recipe
@@ -232,14 +233,35 @@ def test_the_uncertainty_stage_fits_the_head_and_leaves_the_image_alone(site, tm
         assert load_weights(weights).generator.uncertainty is None  # it described the earlier image
 
 
+@pytest.mark.parametrize("fully_3d", [False, True])
+def test_an_example_has_its_truth_and_its_lesions_where_the_scan_shows_them(fully_3d, monkeypatch):
+    centre_mm = np.array([4.0, -18.0, 26.0])
+
+    def ball_in_a_body(axes, rng):
+        z, y, x = np.meshgrid(*axes, indexing="ij")
+        body = (np.hypot(y, x) < 50).astype(np.float32)
+        ball = np.linalg.norm(np.stack([z, y, x], -1) - centre_mm, axis=-1) < 7
+        return phantoms.Phantom(body * np.float32(1) + np.float32(5) * ball, body, [(centre_mm, 7.0)])
+
+    monkeypatch.setattr(scans, "_trues", lambda *_, **__: 1e7)
+    setup = scans.Setup(SinogramGeometry(11, 42, 64, 4.0, 4.0), 4.0, 6.0, fully_3d)
+    example = scans.simulate_example(setup, ball_in_a_body, np.random.default_rng(3))
+    marks, _, middle, *_, truth = (volume[:11] for volume in example.volumes)
+    assert marks.sum() == pytest.approx(7 / 4)
+    for image in (middle, truth):
+        assert np.abs(np.argwhere(image > image.max() / 2).mean(0) - np.argwhere(marks)[0]).max() < 0.6
+    assert middle.sum() == pytest.approx(truth.sum(), rel=0.03)
+    assert (example.conditions[-1] > 0.5) == fully_3d
+
+
 def test_the_lesion_loss_changes_the_step(site):
     recipes = [adapt_recipe(read_recipe(site.compact), settings=[f"stage.1.lesion_share={n}"]) for n in (0, 1)]
     target = torch.ones(1, 1, 8, 16, 16)
-    batch = Batch(target.repeat(1, 5, 1, 1, 1), torch.zeros(1, 9), target.clone(), target)
-    batch.target[..., 3:6, 7:10, 7:10] = 3
+    batch = Batch(target.repeat(1, 5, 1, 1, 1), torch.zeros(1, 9), target.clone(), target, 0 * target)
+    batch.target[..., 3:6, 7:10, 7:10], batch.lesions[..., 4, 8, 8] = 3, 1.8
     plain, heedful = (Trainer(recipe).advance(batch) for recipe in recipes)
-    assert heedful["lesion"] == pytest.approx(4, rel=0.1)
-    assert heedful["gradient"] > 5 * plain["gradient"]
+    assert heedful["lesion"] > 2 * heedful["pixel"]
+    assert heedful["gradient"] > 2 * plain["gradient"]
 
 
 def test_a_run_is_not_replaced_or_bent_by_accident(site):

@@ -18,8 +18,9 @@ from petgan.training.data import Batch
 _POINT_LEVEL = 9
 _LESION_WORTH = 450  # voxels of the pixel loss: about those of a lesion at 3:1, times its contrast squared
 _LESION_REACH, _LESION_MARGIN = 7, 2  # in pixels: how far from its centre, and from its edge, a lesion is followed
-_OVERSTATED, _TOLERATED = 4, 0.05  # the weight of a maximum that is too high by more than this share
+_OVERSTATED, _TOLERATED = 1, 0.05  # the weight of a maximum that is too high by more than this share
 _LOOK_ALIKES, _SPOT_CELL = 2, (4, 8, 8)  # false spots counted in each patch, no two in one cell
+_FALSE_WORTH = 1 / 8  # of a lesion: a missed lesion is the graver error
 _WINDOW, _SIGMA = 11, 1.5  # SSIM's Gaussian window, in pixels
 
 
@@ -57,7 +58,7 @@ def lesion_loss(output: Tensor, batch: Batch) -> Tensor:
     false = weight * ((output - ceiling).relu() / (ceiling + 2 * level).clamp_min(1e-6)).square()
     worst = max_pool3d(false, _SPOT_CELL, ceil_mode=True).flatten(1)
     look_alikes = worst.topk(min(_LOOK_ALIKES, worst.shape[1])).values.sum()
-    return _LESION_WORTH * ((weight[batch.lesions > 0] * costs).sum() + look_alikes) / output.numel()
+    return _LESION_WORTH * ((weight[batch.lesions > 0] * costs).sum() + _FALSE_WORTH * look_alikes) / output.numel()
 
 
 def _around_lesions(output: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
