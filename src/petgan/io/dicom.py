@@ -57,6 +57,7 @@ class SeriesLabel:
     name: str | None = None  # the user's own name for the method
     whole_body: bool = False
     comment: str = ""
+    derived: bool = False  # a map about the image, and not the image
 
 
 def check_size(planes: int, frames: int, source: object) -> None:
@@ -163,7 +164,7 @@ def _series(infos: Sequence[ScanInfo], label: SeriesLabel) -> dict[str, Any]:
     return dict(
         SpecificCharacterSet="ISO_IR 192",
         SOPClassUID=PositronEmissionTomographyImageStorage,
-        ImageType=["ORIGINAL", "PRIMARY"],
+        ImageType=["DERIVED" if label.derived else "ORIGINAL", "PRIMARY"],
         Modality="PT",
         Manufacturer="petgan",
         ManufacturerModelName=dicom_text(info.scanner, 64) if info.scanner else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,18 @@ _PANEL, _MARGIN, _BAR = 360, 24, 90  # pixels
 _VIEWS = (("transaxial", "RLA"), ("coronal", "RLS"), ("sagittal", "APS"))
 
 
-def write_preview(path: Path, image: Image, title: str = "") -> None:
-    """Slices through the middle of the activity, cropped to it, black at the top of the scale."""
-    image = ascending(image)
-    values = image.values[:, *_crop(image.values)]
-    z, y, x = (_middle(values, axis) for axis in range(3))
-    dz, dy, dx = image.voxel_mm
+def write_preview(path: Path, image: Image, title: str = "", below: Mapping[str, Image] | None = None) -> None:
+    """Slices through the middle of the activity, cropped to it, and under them the same slices of other volumes."""
+    values = ascending(image).values
+    crop = _crop(values)
+    at = [_middle(values[:, *crop], axis) for axis in range(3)]
+    rows = [_row(ascending(one), crop, at, text) for text, one in ({title: image} | dict(below or {})).items()]
+    Picture.fromarray(np.concatenate(rows)).save(path, format="PNG", compress_level=1)
+
+
+def _row(image: Image, crop: list[slice], at: list[int], title: str) -> np.ndarray:
+    """Black is the top of the scale."""
+    values, (z, y, x), (dz, dy, dx) = image.values[:, *crop], at, image.voxel_mm
     slices = [(values[z], dy, dx), (values[::-1, y], dz, dx), (values[::-1, :, x], dz, dy)]
     top = max(float(np.percentile(plane, 99.9)) for plane, _, _ in slices)
     zoom = _PANEL / max(n * mm for n, mm in zip(values.shape, image.voxel_mm, strict=True))
@@ -43,7 +50,7 @@ def write_preview(path: Path, image: Image, title: str = "") -> None:
     for level, row in ((max(top, 0), 2 * _MARGIN), (0, cell)):
         draw.text((3 * cell + 18, row), f"{level:.3g}", 0, anchor="lm")
     draw.text((8, 6), f"{title}{'; ' if title else ''}{image.units}. For research only.", 0)
-    page.save(path, format="PNG", compress_level=1)
+    return np.asarray(page)
 
 
 def _grey(values: Array, top: float) -> np.ndarray:

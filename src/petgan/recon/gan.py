@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,15 +13,13 @@ from torch.nn.functional import avg_pool3d, interpolate, pad
 from petgan.core.geometry import FWHM_PER_SIGMA
 from petgan.networks.compact import CELL, CompactGenerator, fixed_latent
 from petgan.operators.base import AcquisitionModel, boxed, unboxed
-from petgan.operators.blur import separable, smoothing_matrices
+from petgan.operators.blur import separable, smooth, smoothing_matrices
 from petgan.recon.em import equivalent_counts, iterate
 from petgan.recon.fidelity import defer_to_data
-from petgan.recon.methods import EVIDENCE_SUBSETS, Iterate, OnIterate, Solution
+from petgan.recon.methods import DIFFERENCE, EVIDENCE_SUBSETS, UNCERTAINTY, Gan, Iterate, OnIterate, Solution
 from petgan.recon.pieces import overlapping
 from petgan.recon.stack import StackModel
-
-if TYPE_CHECKING:
-    from petgan.networks.weights import Model
+from petgan.recon.uncertainty import deviation, difference_from_osem
 
 # The weights are trained on these inputs: changing any of them means training again, and a new
 # version in `networks.presets.INPUT_VERSIONS`.
@@ -58,18 +55,22 @@ class Evidence:
     untrained: tuple[str, ...]  # what lies outside the range of the training data
 
 
-def reconstruct_gan(
-    model: AcquisitionModel, network: Model, modules: int, seed: int, on_iterate: OnIterate
-) -> Solution:
+def reconstruct_gan(model: AcquisitionModel, method: Gan, on_iterate: OnIterate) -> Solution:
+    network = method.loaded(model.device)
     if not isinstance(network.generator, CompactGenerator):
         from petgan.recon.direct import reconstruct_direct
 
         assert isinstance(model, StackModel)
-        return Solution(reconstruct_direct(model, network, modules, seed))
+        return Solution(reconstruct_direct(model, network, method.modules, method.seed))
     evidence = gather_evidence(model, on_iterate)
-    learned = generate(evidence, network.generator, model, modules, seed)
-    rows, columns = model.lattice.mask.shape
-    image = defer_to_data(learned, model, *evidence.inputs[1:3, : model.planes, :rows, :columns])
+    outputs = generate(evidence, network.generator, model, method.seed, method.uncertainty)
+    learned, (rows, columns) = outputs[method.modules - 1], model.lattice.mask.shape
+    middle, late = evidence.inputs[1:3, : model.planes, :rows, :columns]
+    image, maps = defer_to_data(learned, model, middle, late), {}
+    if method.uncertainty:
+        shown = unboxed(smooth(boxed(image, model.lattice), method.post_filter_mm, model.lattice.voxel_mm), model.lattice)
+        maps[UNCERTAINTY] = deviation(outputs[2], outputs[1], shown)
+        maps[DIFFERENCE] = difference_from_osem(image, middle, model) / model.unit  # a pure number
     change = (image - learned).abs_()
     facts = {
         "DataOverrideRms": float(change.norm() / image.norm().clamp_min(1e-30)),
@@ -80,7 +81,7 @@ def reconstruct_gan(
         "Compare the image with OSEM-PSF's."
         for what in evidence.untrained
     ]
-    return Solution(image, tuple(notes), facts)
+    return Solution(image, tuple(notes), facts, maps)
 
 
 def gather_evidence(model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Evidence:
@@ -120,17 +121,17 @@ def whole_cells(box: Tensor) -> Tensor:
 
 
 def generate(
-    evidence: Evidence, generator: CompactGenerator, model: AcquisitionModel, modules: int, seed: int
-) -> Tensor:
-    """The learned image, of shape (pixels, planes). A wide field goes through the generator in strips of rows."""
+    evidence: Evidence, generator: CompactGenerator, model: AcquisitionModel, seed: int, uncertainty: bool = False
+) -> list[Tensor]:
+    """Each module's image, and the deviation if asked, as (pixels, planes). A wide field is done in strips of rows."""
     latent = fixed_latent(generator.config.latent, seed).to(model.device)
     cells, strips = evidence.inputs.unflatten(2, (-1, CELL[1])), []
     for covered, kept in overlapping(cells.shape[2], _STRIP_VOXELS // cells[0, :, 0].numel(), _OVERLAP_CELLS):
-        image = generator(cells[None, :, :, covered].flatten(3, 4), evidence.conditions[None], latent)[modules - 1]
-        strips.append(image[0, 0].unflatten(1, (-1, CELL[1]))[:, kept].flatten(1, 2))
+        volumes = generator(cells[None, :, :, covered].flatten(3, 4), evidence.conditions[None], latent, uncertainty)
+        strips.append([volume[0, 0].unflatten(1, (-1, CELL[1]))[:, kept].flatten(1, 2) for volume in volumes])
     rows, columns = model.lattice.mask.shape
-    image = torch.cat(strips, 1).clamp_min_(0)
-    return unboxed(image[: model.planes, :rows, :columns], model.lattice)
+    whole = (torch.cat(parts, 1).clamp_min_(0) for parts in zip(*strips, strict=True))
+    return [unboxed(volume[: model.planes, :rows, :columns], model.lattice) for volume in whole]
 
 
 def _local_level(image: Tensor, voxel_mm: tuple[float, float, float]) -> Tensor:

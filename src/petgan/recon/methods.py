@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from petgan.core.errors import PetganError
 from petgan.core.options import Options, option
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 UNKNOWN_PSF_BINS = 1.5  # cautious, as too wide a kernel rings
 EVIDENCE_SUBSETS = 14  # the weights are trained on iterates with this many
+UNCERTAINTY, DIFFERENCE = "uncertainty", "difference"  # the maps that `Gan.uncertainty` adds
 Parameter = tuple[str, str, float]  # as BIDS lists them: label, unit and value
 
 
@@ -89,6 +91,7 @@ class _GanOptions(_PsfOptions):
     weights_sha256: str | None = option(None, "--sha256", "Of the weights. A URL or DOI needs it.", "HASH")
     modules: int = option(2, "--modules", "For gan. 1 stops after Module 1.", "1|2", low=1, high=2)
     seed: int = option(0, "--seed", "For gan: chooses the latent.", "N", low=0, high=2**63 - 1)
+    uncertainty: bool = option(False, "--uncertainty", "For gan: also write each voxel's standard deviation.")
 
 
 def resolution_mm(given_mm: float | None, info: ScanInfo, geometry: SinogramGeometry) -> float:
@@ -219,12 +222,18 @@ class Gan(Reconstructor, _GanOptions):
     def run(self, model: AcquisitionModel, on_iterate: OnIterate = lambda _: None) -> Solution:
         from petgan.recon.gan import reconstruct_gan
 
-        return reconstruct_gan(model, self.loaded(model.device), self.modules, self.seed, on_iterate)
+        return reconstruct_gan(model, self, on_iterate)
 
     def loaded(self, device: str = "cpu") -> Model:
         from petgan.networks.weights import load_weights
 
-        return self.network or load_weights(self.weights, self.weights_sha256, device)
+        network = self.network or load_weights(self.weights, self.weights_sha256, device)
+        if self.uncertainty and getattr(network.generator, "uncertainty", None) is None:
+            raise PetganError(
+                f"{network.name}: these weights have no uncertainty head. Leave out `uncertainty`, or add one to "
+                "compact weights with: petgan train uncertainty --start-from WEIGHTS -o RUN"
+            )
+        return network
 
     def series_label(self, kind: str = "2D") -> str:
         return "Modular GAN" + " Module 1" * (self.modules == 1) + f" {kind}" * (kind != "2D")
