@@ -222,8 +222,9 @@ def test_the_uncertainty_stage_fits_the_head_and_leaves_the_image_alone(site, tm
     with pytest.raises(PetganError, match="needs a trained generator"):
         train(recipe, tmp_path / "head", **options)
     log = train(adapt_recipe(recipe, start_from=site.run), tmp_path / "head", **options).log
-    assert log[-1]["likelihood"] < 0.7 * log[1]["likelihood"] > 0 or log[-1]["likelihood"] < 0 < log[1]["likelihood"]
-    assert log[-1]["validation_coverage"] > 0.8
+    assert log[-1]["likelihood"] < log[1]["likelihood"] - 0.5
+    begun = train(adapt_recipe(recipe, start_from=site.run, steps=1), tmp_path / "begun", **options).log
+    assert log[-1]["validation_coverage"] > begun[-1]["validation_coverage"] + 0.1
     before, after = (load_weights(folder).generator.state_dict() for folder in (site.run, tmp_path / "head"))
     assert all(torch.equal(before[key], after[key]) for key in before)
     assert {key.split(".")[0] for key in after.keys() - before.keys()} == {"uncertainty"}

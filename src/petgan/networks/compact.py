@@ -20,8 +20,7 @@ from torch.nn.functional import conv2d, conv3d, conv_transpose3d, softplus
 from petgan.networks.configuration import Depth, Width
 
 CHANNELS, NOISE_CHANNEL, LEVEL_CHANNEL = 5, 3, 4
-CONDITIONS = 9  # one more may follow them: `TIMING_MM` over the time-of-flight resolution
-TIMING_MM = 60.0
+CONDITIONS = 9  # one more may follow them: the sharpness of the time of flight, which is 0 without it
 ASPECT_CONDITION = 3  # the plane spacing over the pixel's size, as a power of 2
 CELL = (2, 8, 8)  # sizes must be multiples of this
 _EMBEDDING = 32

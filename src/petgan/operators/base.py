@@ -75,6 +75,10 @@ class AcquisitionModel(Protocol):
     def psf_fwhm_mm(self) -> float: ...
 
     @property
+    def timing_fwhm_mm(self) -> float:
+        """Of the time of flight, along the line; infinite without it."""
+
+    @property
     def correlation(self) -> tuple[float, float]:
         """Of the noise in neighbouring bins, and in neighbouring planes."""
 

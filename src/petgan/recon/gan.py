@@ -28,6 +28,7 @@ SNAPSHOT_ITERATIONS = (1, 3, 8)
 RELAXATION = 1.5
 LEVEL_FWHM_MM = 50.0
 FEWEST_PLANES = 8
+_TIMING_MM = 60.0  # 400 ps
 _TRAINED_RANGES = (  # of each condition in turn
     ("the resolution over the pixel size", 0, 3),
     ("the resolution over the plane spacing", 0, 3),
@@ -38,6 +39,7 @@ _TRAINED_RANGES = (  # of each condition in turn
     ("the correlation of the noise", -0.5, 1.8),
     ("the correlation of the noise", -0.5, 1.8),
     ("the number of planes", 0, 2),
+    ("the timing resolution", 0, 2.1),
 )
 _TRAINED_COUNTS = 500  # noise-equivalent, in a plane: what 1,000 trues are worth after attenuation and randoms
 _CHANGED = 0.1  # a voxel counts as changed beyond this share of the mean activity
@@ -68,7 +70,9 @@ def reconstruct_gan(model: AcquisitionModel, method: Gan, on_iterate: OnIterate)
     middle, late = evidence.inputs[1:3, : model.planes, :rows, :columns]
     image, maps = defer_to_data(learned, model, middle, late), {}
     if method.uncertainty:
-        shown = unboxed(smooth(boxed(image, model.lattice), method.post_filter_mm, model.lattice.voxel_mm), model.lattice)
+        shown = unboxed(
+            smooth(boxed(image, model.lattice), method.post_filter_mm, model.lattice.voxel_mm), model.lattice
+        )
         maps[UNCERTAINTY] = deviation(outputs[2], outputs[1], shown)
         maps[DIFFERENCE] = difference_from_osem(image, middle, model) / model.unit  # a pure number
     change = (image - learned).abs_()
@@ -104,6 +108,7 @@ def gather_evidence(model: AcquisitionModel, on_iterate: OnIterate = lambda _: N
         math.log2(geometry.views / 140),
         *(2 * c for c in model.correlation),
         2 * max(1 / planes - 1 / FEWEST_PLANES, 0),
+        _TIMING_MM / model.timing_fwhm_mm,
     ]
     names, lows, highs = zip(*_TRAINED_RANGES, strict=True)
     clamped = np.clip(conditions, lows, highs)

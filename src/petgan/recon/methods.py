@@ -127,6 +127,11 @@ class Reconstructor(_CommonOptions):
         return self
 
     @property
+    def map_names(self) -> tuple[str, ...]:
+        """Of the volumes that it gives beside the image."""
+        return ()
+
+    @property
     def blur_mm(self) -> float:
         return (self.psf_fwhm_mm or 0.0) if isinstance(self, _PsfOptions) else 0.0
 
@@ -251,6 +256,10 @@ class Gan(Reconstructor, _GanOptions):
     @property
     def needs_stack(self) -> bool:
         return self.loaded().preset != "compact"
+
+    @property
+    def map_names(self) -> tuple[str, ...]:
+        return (UNCERTAINTY, DIFFERENCE) * self.uncertainty
 
     @property
     def name(self) -> str:

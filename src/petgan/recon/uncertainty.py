@@ -12,7 +12,7 @@ from petgan.recon.em import iterate
 _FILTER_MM = 4.0  # as in the clinic
 _START_MM, _WINDOW_MM = 16.0, 24.0
 _PASSES, _RELAXATION = 3, 1.5
-_NOISE_GROWTH = 1.2  # from the halves' 32 updates to the compared image's 46, measured on repeated scans
+_NOISE_GROWTH = 1.25  # from the halves' 32 updates to the compared image's 46, measured on repeated scans
 _LEAST_NOISE = 0.01  # of the mean activity, so that the air and data without noise give finite figures
 
 

@@ -13,7 +13,6 @@ from petgan.core.dead_bins import fill_gaps
 from petgan.core.geometry import FWHM_PER_SIGMA, Array, Grid, SinogramGeometry, centres_mm
 from petgan.core.sinogram import Sinogram, Statistics
 from petgan.core.tissues import WATER_PER_MM
-from petgan.networks.compact import TIMING_MM
 from petgan.operators.base import AcquisitionModel
 from petgan.operators.blur import blur, separable, smoothing_matrices
 from petgan.recon import gan
@@ -112,10 +111,9 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
         seen = blur(activity, true_psf_mm, (geometry.plane_mm / slices, *2 * [pixel_mm / fine / within]))
         data, lattice = scan_volume(on_grid(seen), on_grid(WATER_PER_MM * phantom.density), grid, protocol, rng)
         model = VolumeModel(data, lattice, gan.SUBSETS, setup.psf_fwhm_mm)
-        timing = TIMING_MM / data.layout.tof.fwhm_mm if data.layout.tof else 0
     else:
         sinogram = _as_delivered(acquire(activity, pixel_mm / fine, protocol, rng, mu_per_mm), rng)
-        lattice, timing = lattice_for(sinogram, grid), 0
+        lattice = lattice_for(sinogram, grid)
         model = StackModel(sinogram, lattice, gan.SUBSETS, setup.psf_fwhm_mm)
     evidence = gan.gather_evidence(model)
     target, marks = (
@@ -125,9 +123,7 @@ def simulate_example(setup: Setup, source: PhantomSource, rng: Generator) -> Exa
     volumes = torch.cat([evidence.inputs, target]).numpy()
     level = volumes[-2][volumes[-1] > 0]
     volumes /= float(np.median(level)) + 1e-9 if len(level) else 1
-    return Example(
-        np.concatenate([marks, volumes]), np.r_[evidence.conditions.numpy()[:9], timing], _difficulty(volumes)
-    )
+    return Example(np.concatenate([marks, volumes]), evidence.conditions.numpy(), _difficulty(volumes))
 
 
 def _marks(phantom: Phantom, geometry: SinogramGeometry, grid: Grid) -> Array:

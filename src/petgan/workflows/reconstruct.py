@@ -104,6 +104,7 @@ def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None
 
     (device, method), frames, kind = engine(options), scan.frames, "2D"
     images, infos, estimates = FrameStore[Image](scan.spill), list[ScanInfo](), []
+    maps = {name: FrameStore[Image](scan.spill) for name in method.map_names}
     for number in range(frames.count):
         steps, solved, bed_infos, sensitivities = (
             np.linspace(number, number + 1, frames.beds + 1) / frames.count,
@@ -129,11 +130,17 @@ def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None
         if infos and not _same_place(images.get(0), image):
             raise PetganError(f"{scan.source}: its frames cover different places. Reconstruct them one by one.")
         images.put(number, image, image.values.nbytes)
+        for name, store in maps.items():
+            beds = [one.maps.get(name, one.values) for one in solved]  # a bed without counts is zeros, and has no maps
+            volume = stitch_beds(beds, bed_infos, sensitivities, bed.geometry.plane_mm)[0]
+            store.put(number, to_patient(volume, scan.grid.pixel_mm, bed.geometry.plane_mm, info), volume.nbytes)
         infos.append(in_study_zone(info, scan.study))
         estimates.append([replace(one, values=np.empty(0, np.float32), maps={}) for one in solved])
     starts_s, durations_s = zip(*((info.frame_start_s or 0.0, info.duration_s) for info in infos), strict=True)
+    times = (starts_s, durations_s) if all(durations_s) else (None, None)
     return Result(
-        images=ImageSeries(images.get, frames.count, *((starts_s, durations_s) if all(durations_s) else (None, None))),
+        images=ImageSeries(images.get, frames.count, *times),
+        maps={name: ImageSeries(store.get, frames.count, *times) for name, store in maps.items()},
         infos=tuple(infos),
         estimates=estimates,
         source=scan.source,
@@ -155,7 +162,8 @@ def engine(options: ReconstructOptions) -> tuple[str, Reconstructor]:
         return device, method
     local = method.weights and os.path.exists(method.weights)  # noqa: PTH110 - a URL is not always a valid path
     changed = Path(method.weights or "").stat().st_ctime_ns if local else 0
-    return device, replace(method, network=_network(method.weights, method.weights_sha256, device, changed))
+    method = replace(method, network=_network(method.weights, method.weights_sha256, device, changed))
+    return device, replace(method, network=method.loaded())  # which refuses weights that cannot do what is asked
 
 
 @lru_cache(maxsize=2)

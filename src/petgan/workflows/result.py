@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ from petgan.io.nifti import nifti_series
 from petgan.io.preview import write_preview
 from petgan.io.scatter_plot import write_scatter_plot
 from petgan.io.sidecar import unlisted_files, write_sidecar
-from petgan.recon.methods import UNKNOWN_PSF_BINS, Reconstructor, uses
+from petgan.recon.methods import UNCERTAINTY, UNKNOWN_PSF_BINS, Reconstructor, uses
 from petgan.workflows.jobs import input_files
 from petgan.workflows.reconstruct_options import ReconstructOptions
 
@@ -33,12 +33,15 @@ if TYPE_CHECKING:
     from petgan.corrections.artefacts import Corrected
     from petgan.recon.run import Estimate
 
+_MAP_SERIES = 50  # how far a map's series number lies beyond its image's
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
     """`images`, `infos` and `misfits` have one item for each frame or gate."""
 
     images: ImageSeries
+    maps: Mapping[str, ImageSeries] = field(default_factory=dict)  # "uncertainty" and "difference", if asked for
     infos: tuple[ScanInfo, ...]
     estimates: Sequence[Sequence[Estimate]]  # by frame and bed, less their volumes
     source: Path
@@ -133,12 +136,17 @@ class Result:
         inputs = self._inputs
         with output_folder(Path(folder), overwrite, record=SIDECAR, inputs=inputs, unlisted=unlisted_files) as staging:
             with ThreadPoolExecutor(1) as pool:  # compression needs no interpreter lock
-                nifti = pool.submit(self._write_nifti, staging / IMAGE)
+                named = {IMAGE: self.images} | {f"{name}.nii.gz": series for name, series in self.maps.items()}
+                niftis = [pool.submit(self._write_nifti, staging / name, series) for name, series in named.items()]
                 write_dicom(staging / "dicom", self.images, self.infos, self.study, self._label())
-                over_time = f", mean of {len(self.images)} frames" * (len(self.images) > 1)
+                over_time, below = f", mean of {len(self.images)} frames" * (len(self.images) > 1), {}
+                if deviations := self.maps.get(UNCERTAINTY):
+                    write_dicom(staging / "dicom-uncertainty", deviations, self.infos, self.study, self._map_label())
+                    below = {f"Uncertainty, one standard deviation{over_time}": deviations.mean()}
                 title = f"{self.subject}, {self.options.method_name}{over_time}"
-                write_preview(staging / "preview.png", self.image, title)
-                nifti.result()
+                write_preview(staging / "preview.png", self.image, title, below)
+                for nifti in niftis:
+                    nifti.result()
             if fit := max(self.infos, key=lambda info: info.duration_s or 0).scatter:
                 write_scatter_plot(staging / "scatter.png", fit)
             if self.corrected:
@@ -161,10 +169,10 @@ class Result:
         files = (name for name, value in given.items() if isinstance(value, Path))
         return given | {name: UNNAMED if self.options.subject else given[name].name for name in files}
 
-    def _write_nifti(self, path: Path) -> None:
+    def _write_nifti(self, path: Path, series: ImageSeries) -> None:
         steps_s = set(np.diff([info.frame_start_s or 0 for info in self.infos]).round(3))
         with nifti_series(path, len(self.images), steps_s.pop() if len(steps_s) == 1 else 0.0) as writer:
-            for image in self.images:
+            for image in series:
                 writer.add(image)
 
     def _label(self) -> SeriesLabel:
@@ -180,6 +188,12 @@ class Result:
             whole_body=self.summary["Beds"] > 1,
             comment=" ".join(comments),
         )
+
+    def _map_label(self) -> SeriesLabel:
+        label = self._label()
+        comment = f"Not an image of activity: one standard deviation of each voxel's error. {label.comment}"
+        name = f"UNCERTAINTY of {label.name or label.method}"
+        return replace(label, name=name, number=label.number + _MAP_SERIES, comment=comment, derived=True)
 
 
 def _rms(values: Sequence[float]) -> float:
