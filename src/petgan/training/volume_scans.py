@@ -65,7 +65,7 @@ def scan_volume(
     tof_bin, line, bin_ = np.unravel_index(filled, (len(counts), layout.planes * geometry.views, counts.shape[-1]))
     addresses = (system.tof_bins[tof_bin] * layout.planes * geometry.views + line) * geometry.bins + bin_
     events = Events(addresses + system.bins.start, counts.take(filled).astype(np.float32))
-    additive = {
+    additive: dict[str, Additive] = {
         Correction.RANDOMS: Additive(reader(randoms)),
         Correction.SCATTER: Additive(reader(scatter), lambda number: shares[number].reshape(1, 1, 1)),
     }
