@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from siemens_scan import CORRECTED, STACK, Sampling, header_text, listmode_keys, petgan, write_sinogram
 
 from petgan.core.errors import PetganError
+from petgan.core.source import Thinning
 from petgan.corrections.scan import LoadOptions, load_scan
 from petgan.io.scans import listmode
 from petgan.io.scans.frames import parse_frames
@@ -49,7 +50,7 @@ def test_any_window_matches_a_count_word_by_word(tmp_path_factory, seed, count, 
             wanted[word >> 30, word % PROMPT % BINS] += 1
     delayeds, prompts = wanted.reshape(2, -1, 6, 8)
     file = identify(write_listmode(tmp_path_factory.getbasetemp() / "a.l", words, tof_bins))
-    (source,) = file.cut(file.describe(LoadOptions())[0][0], f"{start_ms}-{stop_ms}ms", 1, 0, None)
+    (source,) = file.cut(file.describe(LoadOptions())[0][0], f"{start_ms}-{stop_ms}ms", Thinning(), None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(listmode, "_CHUNK_WORDS", 37)
         counts = source.read(source.layout)

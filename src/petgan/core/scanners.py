@@ -51,6 +51,12 @@ class Scanner:
     tof_offset_ps: float = 0.0
     energy_window_kev: tuple[float, float] = (435.0, 650.0)
     energy_resolution: float = 0.115  # the FWHM at 511 keV, as a share
+    block_rings: int = 14  # the virtual one included
+    sensitivity_cps_per_kbq: float = 9.6  # NEMA NU 2, at `max_difference`
+
+    @property
+    def ring_pairs(self) -> int:
+        return self.rings**2 - (self.rings - self.max_difference) * (self.rings - self.max_difference - 1)
 
     @property
     def radius_mm(self) -> float:
@@ -87,11 +93,13 @@ _VISION = replace(
     _VISION, view_offset_rad=0.0324, tof_bins=33, tof_window_ps=4726.62, tof_fwhm_ps=214.0, tof_offset_ps=4.333
 )
 _VISION = replace(_VISION, energy_window_kev=(435.0, 585.0), energy_resolution=0.1, pixel_mm=1.65)
+_VISION = replace(_VISION, block_rings=10, sensitivity_cps_per_kbq=16.4)
 _MMR = replace(_MMR, energy_window_kev=(430.0, 610.0), energy_resolution=0.145, has_ct=False)
+_MMR = replace(_MMR, block_rings=8, sensitivity_cps_per_kbq=15.0)
 _LIKE_MCT = replace(_MCT, verified=False)
 _HORIZON = replace(_LIKE_MCT, crystals=560, face_radius_mm=360.0, face_bin_mm=2.02, bins=360, views=140)
 _TRUEPOINT = replace(_LIKE_MCT, bins=336, views=336, tof_bins=1, tof_window_ps=0.0, tof_fwhm_ps=0.0, tof_offset_ps=0.0)
-_THREE_BLOCKS: dict = {"rings": 41, "max_difference": 27}
+_THREE_BLOCKS: dict = {"rings": 41, "max_difference": 27, "sensitivity_cps_per_kbq": 4.8}  # the mCT's, by ring pairs
 
 SCANNERS = (
     replace(_HORIZON, key="horizon", name="Biograph Horizon", models=("1113",), **_THREE_BLOCKS),
@@ -108,6 +116,7 @@ SCANNERS = (
         rings=323,
         max_difference=85,
         ring_gap_period=81,
+        sensitivity_cps_per_kbq=83.0,
     ),
     replace(_TRUEPOINT, key="truepoint", name="Biograph TruePoint", models=("1093",), **_THREE_BLOCKS),
     replace(_TRUEPOINT, key="truev", name="Biograph TruePoint TrueV", models=("1094",), max_difference=38),

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from petgan.core.data import Additive, Events, direct_sum
+from petgan.core.data import Additive, AttenuationMap, Events, direct_sum
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Coordinates
+from petgan.core.geometry import Array, Coordinates
 from petgan.core.overrides import Overrides
 from petgan.core.progress import Progress
 from petgan.core.scanners import Scanner
@@ -25,16 +25,44 @@ _ENDING = re.compile(r"(\.[sla])?\.(hdr(\.stir)?|mhdr|hs|h33|h5|hdf5|np[yz]|ptd|
 
 @dataclass(frozen=True, eq=False)
 class Delayeds:
-    """All that the randoms estimate needs of the delayed counts: their two margins."""
+    """All that the randoms estimate needs of the delayed counts: their margins."""
 
     per_plane: Coordinates  # in stored order
     pattern: Coordinates  # (views, bins)
+    fans: Array | None = None  # `crystals.fan_sums`, of 3D data
 
     def summed(self, layout: Layout, target: Layout) -> Delayeds:
         if target.segments == layout.segments:
             return self
-        per_plane = np.bincount(layout.plane_map(target), self.per_plane, target.planes)
-        return Delayeds(per_plane.astype(np.float64), self.pattern)
+        planes, fans = layout.plane_map(target), None
+        if self.fans is not None:
+            fans = np.zeros((2, target.planes, self.fans.shape[2]), np.float32)
+            for segment in layout.segments:
+                fans[:, planes[layout.stored(segment)]] += self.fans[:, layout.stored(segment)]
+        return Delayeds(np.bincount(planes, self.per_plane, target.planes).astype(np.float64), self.pattern, fans)
+
+
+@dataclass(frozen=True)
+class Thinning:
+    """A random part of the events, or else all the others."""
+
+    keep: float = 1.0
+    seed: int = 0
+    rest: bool = False
+    data_set: int = 0  # each has its own random numbers
+
+    @property
+    def share(self) -> float:
+        return 1 - self.keep if self.rest else self.keep
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (f"{self.share:g} of the events are kept, and scaled back.",) * (self.share < 1)
+
+    def of(self, counts: np.ndarray, *place: int) -> np.ndarray:
+        """The same `place` gives the same draw."""
+        kept = np.random.default_rng([self.seed, self.data_set, *place, 1]).binomial(counts.astype(np.int64), self.keep)
+        return counts - kept if self.rest else kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +78,14 @@ class Counts:
     # The terms that come with the data, as in `ProjectionData`.
     factors: Mapping[str, Reader] = field(default_factory=dict)
     additive: Mapping[str, Additive] = field(default_factory=dict)
+    mu_map: AttenuationMap | None = None
+    delayed_total: float | None = None  # where only the randoms that they gave are left
+    thinned: Callable[[Thinning], Counts] | None = None  # prompts and delayeds alone; list mode is thinned when cut
+    singles: Callable[[], Coordinates | None] = lambda: None  # each bucket's rate, per second
 
     def totals(self) -> Totals:
         prompts = float(direct_sum(self.layout, self.prompts).sum(dtype=np.float64))
-        return Totals(prompts, float(self.delayeds().per_plane.sum()) if self.delayeds else None)
+        return Totals(prompts, float(self.delayeds().per_plane.sum()) if self.delayeds else self.delayed_total)
 
 
 class PlaneSums(Enum):
@@ -118,8 +150,8 @@ class ScanFile:
     files: tuple[Path, ...]  # the header first, then the subheaders and data files that exist
     describe: Callable[[Overrides], Sources]  # reads no data
     facts: Callable[[], dict[str, Any]] = dict  # for `info`, beyond what the sources say
-    # Cuts list mode by a schedule of frames, and keeps a fraction of its events, chosen by a seed.
-    cut: Callable[[Source, str | None, float, int, Progress | None], list[Source]] | None = None
+    # Cuts list mode by a schedule of frames.
+    cut: Callable[[Source, str | None, Thinning, Progress | None], list[Source]] | None = None
 
     @property
     def name(self) -> str:

@@ -15,11 +15,12 @@ from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
 from petgan.core.segments import Layout, Reader
 from petgan.core.sinogram import Correction, Sinogram, Statistics, noted
-from petgan.core.source import Counts, ScanFile, Source, Sources
+from petgan.core.source import Counts, ScanFile, Source, Sources, Thinning
 from petgan.corrections import mu_map, rebinning, terms, timing
 from petgan.corrections.mu_map import PlacedMap
+from petgan.corrections.normalisation import Normalisation
 from petgan.corrections.survey import Survey, survey
-from petgan.io.scans.correction_files import DebugFolder, Term, input_files
+from petgan.io.scans.correction_files import DebugFolder, Term, component_norm, input_files
 from petgan.io.scans.options import LoadOptions, Rebinning
 from petgan.io.scans.registry import identify
 
@@ -60,13 +61,16 @@ class Scan:
         self.gated, self.listmode, self.beds = sources.gated, file.list_mode, len(sources[0])
         durations = [sources[frame][0].info.duration_s or 0 for frame in range(len(sources))]
         self.reference = int(np.argsort(durations, kind="stable")[len(durations) // 2])
-        self._sources, self._options, self._named = sources, options, terms.named_terms(sources[0][0], options)
+        components = component_norm(options.norm, sources[0][0]) if options.norm else None
+        self._sources, self._options = sources, options
+        self._named = terms.named_terms(sources[0][0], options, bool(components))
         # Each of these remembers its last result, which is large, and which the next frame may use again.
         self._read, self._factors = lru_cache(1)(_read), lru_cache(1)(_factors)
         self._place, self._efficiency = lru_cache(1)(mu_map.place), lru_cache(1)(rebinning.Efficiency)
         self._last: dict[int, tuple[Sinogram, ...]] = {}
         source, files, counts = self._open(self.reference, 0)
-        self._survey = survey(source, counts, options, "norm" in files)
+        self._survey = survey(source, counts, options, bool(components) or "norm" in files)
+        self._norm = Normalisation(components, counts.layout, source.scanner) if components else None
         self.count_size = self._survey.count_size
         self._conventions: Conventions | None = None
         self._simulators: dict[AttenuationMap | None, SingleScatter] = {}  # of the last map
@@ -153,6 +157,13 @@ class Scan:
         )
         placed = self._placed(bed)
         factors = self._factors(typical, layout, found, files.get("norm"), files.get("acf"), placed)
+        calibration = options.calibration or source.info.calibration
+        if self._norm:
+            detection, remarks = self._norm.factors(counts.singles())
+            factors, notes, done = factors | detection, notes + remarks, done | set(map(Correction, detection))
+            if not calibration:
+                calibration, remark = self._norm.calibration
+                notes += (remark,)
         additive = terms.from_files(files, layout, factors.get(Correction.NORMALISATION), source.kept)
         if counts.delayeds and Correction.RANDOMS not in done:
             additive[Correction.RANDOMS] = terms.from_delayeds(counts, found.gaps)
@@ -162,7 +173,7 @@ class Scan:
         statistics = counts.statistics or found.statistics
         data = ProjectionData(
             layout if options.tof else replace(layout, tof=None),
-            replace(source.info, corrections=done, calibration=options.calibration or source.info.calibration),
+            replace(source.info, corrections=done, calibration=calibration),
             statistics,
             counts.prompts,
             counts.events if statistics == Statistics.POISSON else None,
@@ -177,12 +188,13 @@ class Scan:
 
     def _in_time(self, data: ProjectionData, imported: bool) -> ProjectionData:
         options, several = self._options, self.listmode or len(self) > 1 or self.beds > 1
+        calibrating = options.calibration or (data.info.calibration and not imported)
         for name, correct, kind, usual in (
             ("decay", timing.correct_decay, Correction.DECAY, not imported),
             ("frame_length", timing.per_second, Correction.FRAME_LENGTH, several and not imported),
         ):
             asked = getattr(options, name)
-            data = correct(data) if asked or (asked is None and (usual or options.calibration)) else data
+            data = correct(data) if asked or (asked is None and (usual or calibrating)) else data
             if asked and kind not in data.info.corrections:
                 raise PetganError(f"{self.path}: `{name}` needs timing or a half-life that it lacks. Add them to it.")
         return timing.calibrate(data)
@@ -191,8 +203,8 @@ class Scan:
 def open_scan(path: str | Path, options: LoadOptions | None = None, progress: Progress | None = None) -> Scan:
     """Open a sinogram, a set, list mode or an imported file, and survey its reference frame under `progress`."""
     file, options, listening = identify(path), options or LoadOptions(), [progress] if progress else []
-    if not file.cut and (options.frames is not None or options.keep < 1):
-        raise PetganError(f"{path}: `frames` and `keep` need list mode, and this is a sinogram. Leave them out.")
+    if not file.cut and options.frames is not None:
+        raise PetganError(f"{path}: `frames` needs list mode, and this is a sinogram. Leave it out.")
     sources = file.describe(options)
     if options.mu_map and sources[0][0].info.lacks_gantry_offset and not sources[0][0].imported:
         sources = file.describe(replace(options, gantry_offset_mm=mu_map.stated_gantry_offset_mm(options.mu_map)))
@@ -202,13 +214,17 @@ def open_scan(path: str | Path, options: LoadOptions | None = None, progress: Pr
         listed = [DebugFolder(options.e7_folder, index).emission(one) for index, one in enumerate(sources.listed)]
         sources = replace(sources, listed=listed)
     first, *_ = (source.usable() for source in sources.listed)
+    thinning = Thinning(options.keep, options.keep_seed, options.keep_rest)
     if file.cut:
 
         def report(fraction: float) -> None:
             for listener in listening:
                 listener(fraction)
 
-        sources = Sources.in_time(file.cut(first, options.frames, options.keep, options.keep_seed, report))
+        sources = Sources.in_time(file.cut(first, options.frames, thinning, report))
+    elif thinning.share < 1:
+        listed = [terms.thinned(one, replace(thinning, data_set=index)) for index, one in enumerate(sources.listed)]
+        sources = replace(sources, listed=listed)
     scan = Scan(file, sources, options)
     if listening:
         listening.pop()(1.0)

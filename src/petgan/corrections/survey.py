@@ -117,15 +117,16 @@ def survey(source: Source, counts: Counts, options: LoadOptions, has_norm: bool)
     if source.listmode and options.rebinning == Rebinning.SSRB:  # it is then never histogrammed by segment
         summed = direct_sum(counts.layout, counts.prompts)
         counts = replace(counts, layout=counts.layout.direct, prompts=lambda segment: summed)
-    elif source.listmode:  # and otherwise only so
-        counts.prompts(counts.layout.segments[0])
+    elif source.listmode and options.rebinning == Rebinning.FORE:  # and here only so
+        for segment in counts.layout.segments:
+            counts.prompts(segment)
     scanner, layout, direct = source.scanner, source.layout, direct_sum(counts.layout, counts.prompts)
     positive = source.listmode or direct.min() >= 0 or _strays_only(direct < 0, direct)
     raw = Statistics.POISSON if positive and source.info.corrections <= _SCALES else Statistics.PRECORRECTED
     count_size = 1.0 if source.listmode else _count_size(direct)
     gaps, pairs, fore, notes = None, None, False, []
     summing = [f"{counts.blocks} TOF bins are summed."] * (counts.blocks > 1)
-    if scanner and scanner.gap_period and layout.geometry.arc_radius_mm:
+    if scanner and scanner.gap_period and layout.geometry.arc_radius_mm and not source.has_terms:
         normalised = Correction.NORMALISATION in source.info.corrections
         poisson = bool(count_size and positive)
         pattern = (direct if poisson else np.abs(direct)).sum(0) / np.float32(count_size or 1)

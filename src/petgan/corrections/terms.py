@@ -14,11 +14,12 @@ from petgan.core.dead_bins import reciprocal
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, SinogramGeometry
 from petgan.core.segments import Layout, Reader, Segment, ones
-from petgan.core.sinogram import Correction
-from petgan.core.source import Counts, PlaneSums, Source, Sources
+from petgan.core.sinogram import Correction, Statistics, noted
+from petgan.core.source import Counts, PlaneSums, Source, Sources, Thinning
 from petgan.corrections.efficiency import smooth_randoms
 from petgan.corrections.rebinning import tilted
 from petgan.corrections.survey import Survey
+from petgan.io.scans.blocks import NOT_COUNTS
 from petgan.io.scans.correction_files import DebugFolder, Term, bare_term, read_terms
 from petgan.io.scans.options import LoadOptions
 
@@ -89,8 +90,8 @@ def _debug_terms(source: Source, options: LoadOptions, index: int, given: set[Co
     return {name: bare_term(path, source) for name, path in paths.items() if path and not _CORRECTS[name] & given}
 
 
-def named_terms(source: Source, options: LoadOptions) -> dict[str, list[Term]]:
-    paths = {name: getattr(options, name) for name in ("norm", "acf", *IN_COUNTS)}
+def named_terms(source: Source, options: LoadOptions, in_components: bool) -> dict[str, list[Term]]:
+    paths = {name: getattr(options, name) for name in (*["norm"] * (not in_components), "acf", *IN_COUNTS)}
     return {name: read_terms(path, source, options) for name, path in paths.items() if path}
 
 
@@ -104,11 +105,10 @@ def find_terms(
     if "scatter" in terms and Correction.NORMALISATION in terms["scatter"].corrections:
         terms["normalised_scatter"] = terms.pop("scatter")
     if options.e7_folder:
-        given = corrected_by(
-            [*terms, *["mu_map"] * bool(options.mu_map), *["scatter"] * (not options.scatter_correction)]
-        )
+        outright = [name for name in ("norm", "mu_map") if getattr(options, name)]
+        given = corrected_by([*terms, *outright, *["scatter"] * (not options.scatter_correction)])
         terms |= _debug_terms(sources[frame][bed], options, sources.order[frame][bed], given)
-    if (scatter := terms.get("normalised_scatter")) and "norm" not in terms:
+    if (scatter := terms.get("normalised_scatter")) and not ("norm" in terms or options.norm):
         raise PetganError(f"{scatter.path}: this scatter is normalised, so the norm is needed too. Give `norm`.")
     return terms
 
@@ -159,10 +159,16 @@ def summed_to(term: Term, layout: Layout, read: Reader) -> Reader:
 
 def norm_efficiency(term: Term, layout: Layout) -> Reader:
     def efficiency(segment: Segment) -> Array:
-        norm = term.read(segment) / np.float32(term.counts.blocks)
+        norm = term.read(segment)
         sample = norm.ravel()[:: max(norm.size // 10_007, 1)]
         usual = np.percentile(sample[sample > 0], 25) if (sample > 0).any() else 1
-        return reciprocal(np.where(norm > 1e6 * usual, np.float32(0), norm))  # STIR marks dead bins with huge values
+        result = np.empty(norm.shape, np.float32)
+        with np.errstate(divide="ignore", over="ignore"):
+            for plane, multipliers in zip(result, norm, strict=True):  # each stays in the cache
+                np.divide(np.float32(term.counts.blocks), multipliers, out=plane)
+                # All bits are cleared in a dead bin, which STIR marks with a huge value.
+                plane.view(np.int32)[...] *= (multipliers > 0) & (multipliers <= np.float32(1e6) * usual)
+        return result
 
     return summed_to(term, layout, efficiency)
 
@@ -208,6 +214,8 @@ def normalised_scatter(term: Term, layout: Layout) -> Reader:
 
 def normalisation(source: Source, layout: Layout, norm: Term | None, found: Survey) -> Reader | None:
     """The norm, or else the gaps, and the ring pairs that each plane sums."""
+    if source.has_terms:
+        return None
     parts = [layout.cached(norm_efficiency(norm, layout))] if norm else []
     if not norm and found.gaps is not None:
         parts.append(Uniform(found.gaps[None]))
@@ -241,6 +249,29 @@ def from_delayeds(counts: Counts, gaps: Array | None) -> Additive:
         return smooth()[0][layout.stored(segment)]
 
     return Additive(Summable(lambda s: totals(s) * smooth()[1], lambda: direct_sum(layout, totals) * smooth()[1]))
+
+
+def thinned(source: Source, thinning: Thinning) -> Source:
+    """A sinogram with part of its counts. The terms that come with it follow."""
+    if Correction.RANDOMS in source.info.corrections and not source.has_terms:
+        raise PetganError(f"{source.path}: {NOT_COUNTS}")
+
+    def read(target: Layout) -> Counts:
+        whole = source.read(target)
+        if not whole.thinned or whole.statistics == Statistics.PRECORRECTED:
+            raise PetganError(f"{source.path}: {NOT_COUNTS}")
+        part, share = whole.thinned(thinning), Uniform.of(thinning.share)
+        return replace(
+            whole,
+            prompts=part.prompts,
+            events=part.events,
+            delayeds=part.delayeds,
+            tof_bins=part.tof_bins,
+            additive={name: replace(term, read=Product((term.read, share))) for name, term in whole.additive.items()},
+            delayed_total=whole.delayed_total and whole.delayed_total * thinning.share,
+        )
+
+    return noted(replace(source, read=read, kept=source.kept * thinning.share), *thinning.notes)
 
 
 def from_files(terms: dict[str, Term], layout: Layout, norm: Reader | None, kept: float) -> dict[str, Additive]:

@@ -11,16 +11,18 @@ from pathlib import Path
 
 import numpy as np
 
-from petgan.core.data import Events
+from petgan.core.crystals import fan_sums
+from petgan.core.data import Events, Summable, direct_sum
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.segments import Layout, Segment
-from petgan.core.source import Counts, Delayeds
+from petgan.core.source import Counts, Delayeds, Thinning
 from petgan.io.interfile import Payload
 
 MAX_SIDE = 4096  # views, bins, rings and TOF bins
 MAX_STACK_BINS = 1 << 29
 _LARGEST_VALUE = 1e30
+NOT_COUNTS = "its values are not raw, whole counts, so they cannot be thinned. Leave out `keep`."
 _EVENT_BINS = 1 << 22
 
 
@@ -42,6 +44,11 @@ def check_values(path: Path, values: np.ndarray) -> None:
             f"{path}: the data hold NaN, infinite or absurdly large values. "
             "Check the byte order and number format, or export the data again."
         )
+
+
+def are_counts(values: np.ndarray) -> bool:
+    whole = values.dtype.kind != "f" or bool((values == np.rint(values)).all())
+    return whole and 0 <= values.min(initial=0) <= values.max(initial=0) < 2**31
 
 
 def block_bytes(layout: Layout, dtype: np.dtype) -> int:
@@ -107,11 +114,29 @@ class Blocks:
         return total
 
     def _margins(self) -> Delayeds:
-        per_plane, pattern = [], np.zeros(self.layout.geometry.shape[1:])
+        geometry = self.layout.geometry
+        per_plane, pattern, fans = [], np.zeros(geometry.shape[1:]), []
         for values in map(self, self.layout.segments):
             per_plane.append(values.sum((1, 2)).astype(np.float64))
             pattern += values.sum(0)
-        return Delayeds(np.concatenate(per_plane), pattern)
+            fans += [fan_sums(geometry, values)] if geometry.interleaved and self.layout.is_3d else []
+        return Delayeds(np.concatenate(per_plane), pattern, np.concatenate(fans, 1) if fans else None)
+
+    def _thinned(self, thinning: Thinning, randoms: bool = False) -> Blocks:
+        """Randoms that are already smoothed are scaled."""
+
+        def part(index: int, segment: Segment) -> np.ndarray:
+            values = self.parts[index](segment)
+            at = np.flatnonzero(values != 0)
+            counts, kept = values.ravel()[at], np.zeros(values.shape, values.dtype)
+            if self.scale == 1 and are_counts(counts):
+                kept.ravel()[at] = thinning.of(counts, randoms, index, self.layout.segments.index(segment))
+                return kept
+            if randoms:
+                return values * np.float32(thinning.share)
+            raise PetganError(f"{self.path}: {NOT_COUNTS}")
+
+        return replace(self, parts=tuple(partial(part, index) for index in range(len(self.parts))))
 
     def _events(self, target: Layout) -> Iterator[Events]:
         """The bins that hold counts, a few planes at a time."""
@@ -140,4 +165,36 @@ class Blocks:
             cache(lambda: delayeds._margins().summed(self.layout, target)) if delayeds else None,
             len(self.parts),
             tuple(self.layout.summed(replace(self, parts=(part,)), target) for part in self.parts),
+            thinned=lambda how: self._thinned(how).counts(target, delayeds and delayeds._thinned(how, True)),
         )
+
+
+def listed_counts(path: Path, target: Layout, events: Callable[[Layout], Iterator[Events]]) -> Counts:
+    """From events, in any layout that holds their own. Segments are histogrammed only if they are read."""
+    size = target.geometry.views * target.geometry.bins
+
+    @cache
+    def histogram(layout: Layout, first: int, stop: int) -> Array:
+        if layout.planes * size > MAX_STACK_BINS:
+            raise PetganError(f"{path}: its sinogram is over {MAX_STACK_BINS:,} bins. Check the header's sizes.")
+        counts = np.zeros((stop - first) * size, np.float32)
+        for part in events(replace(layout, tof=None)):
+            addresses, weights = part.addresses, part.counts
+            if stop - first < layout.planes:
+                at = np.flatnonzero(addresses >= first * size if first else addresses < stop * size)
+                addresses, weights = addresses.take(at) - first * size, None if weights is None else weights.take(at)
+            np.add.at(counts, addresses, np.float32(1) if weights is None else weights)
+        return counts.reshape(-1, *layout.geometry.shape[1:])
+
+    def read(segment: Segment) -> Array:
+        """The checks read the three central segments, and only FORE reads the others."""
+        planes, central = target.stored(segment), sum(one.planes for one in target.segments[:3])
+        first, stop = (0, central) if planes.start < central else (central, target.planes)
+        return histogram(target, first, stop)[planes.start - first : planes.stop - first]
+
+    def direct() -> Array:
+        if len(target.segments) <= 3 or histogram.cache_info().currsize == 2:
+            return direct_sum(target, read)
+        return histogram.__wrapped__(target.direct, 0, target.geometry.planes)
+
+    return Counts(target, Summable(read, cache(direct)), partial(events, target))

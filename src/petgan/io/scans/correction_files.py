@@ -19,6 +19,9 @@ from petgan.core.source import Counts, Source
 from petgan.io.interfile import Payload, existing, header_beside, read_header
 from petgan.io.scans import arrays, hdf5
 from petgan.io.scans.blocks import Blocks, block_bytes
+from petgan.io.scans.containers import wrapper_of
+from petgan.io.scans.interfile_scans import Kind, kind_of, open_header
+from petgan.io.scans.norm import ComponentNorm, read_norm
 from petgan.io.scans.options import LoadOptions
 from petgan.io.scans.registry import identify
 from petgan.io.scans.siemens import COMPRESSED, debug_counts
@@ -70,6 +73,17 @@ def bare_term(path: Path, scan: Source) -> Term:
     offsets = range(0, payload.size, block_bytes(layout, dtype))[-scan.tof_bins :]  # a block without TOF can lead
     normalised = {Correction.NORMALISATION} if path.name.lower().startswith(_SCATTER) else set()
     return Term(path, Blocks.in_file(payload, layout, dtype, offsets).counts(layout), 0, frozenset(normalised))
+
+
+def component_norm(path: Path, scan: Source) -> ComponentNorm | None:
+    """None if the file is a norm of another kind."""
+    suffix = path.suffix.lower()
+    if arrays.claims(path) or hdf5.claims(path) or suffix in (".a", ".s", ".h33"):
+        return None
+    if suffix == ".n" and path.is_file() and not (header_beside(path) or wrapper_of(path)):
+        return read_norm(path, None, scan)
+    header = open_header(path)
+    return read_norm(path, header, scan) if kind_of(header) == Kind.NORM else None
 
 
 def read_terms(path: Path, scan: Source, overrides: Overrides) -> list[Term]:

@@ -16,7 +16,7 @@ from petgan.core.overrides import Overrides
 from petgan.core.source import NoScanError, ScanFile, Source, Sources
 from petgan.io.interfile import Header, Payload, existing, find_header, header_beside, read_header
 from petgan.io.scans import keys as scan_keys
-from petgan.io.scans import listmode
+from petgan.io.scans import listmode, norm
 from petgan.io.scans.containers import read_wrapped, wrapper_of
 from petgan.io.scans.siemens import CONTINUOUS, describe_siemens
 from petgan.io.scans.stir import describe_stir
@@ -37,7 +37,7 @@ _IMAGE = "this is an image, not a sinogram. Give the scan's sinogram, or make on
 REFUSALS = {
     Kind.IMAGE: _IMAGE,
     Kind.IMAGE_SET: _IMAGE,
-    Kind.NORM: "this is a norm in components, not a sinogram. Expand it with e7-tools' -d, and use norm3d_00.a.",
+    Kind.NORM: "this is a norm in components, not a sinogram. Give it as `norm`, with the scan.",
     Kind.SPECT: "these are SPECT projections, and petgan reconstructs PET only. Use STIR for them.",
 }
 _IMAGE_ENDINGS = (".nii", ".nii.gz", ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".mha", ".nrrd")
@@ -51,7 +51,7 @@ def open_header(path: Path) -> Header:
         raise PetganError(f"{path}: {_IMAGE}")
     if path.is_file() and name.endswith(_PACKED_ENDINGS):
         raise PetganError(f"{path}: this file is compressed. Unpack it first.")
-    if path.is_file() and name.endswith(".n") and not header_beside(path):
+    if path.is_file() and name.endswith(".n") and not (header_beside(path) or wrapper_of(path)):
         raise PetganError(f"{path}: {REFUSALS[Kind.NORM]}")
     try:
         if wrapper := wrapper_of(path):
@@ -154,7 +154,7 @@ def _listed(header: Header, key: str) -> list[str]:
 def _of_other(header: Header, kind: Kind) -> dict[str, Any]:
     facts = {"scanner": header.text("originating system", None)}
     if kind == Kind.NORM:
-        return facts | {"components": _listed(header, "normalization component")}
+        return norm.facts(header)
     if kind == Kind.IMAGE_SET:
         return facts | {"data_sets": member_names(header)}
     sizes = (header.first(f"scaling factor (mm/pixel) [{n}]", f"scale factor (mm/pixel) [{n}]") for n in (1, 2, 3))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -12,20 +12,23 @@ from functools import cache, cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from petgan.core.data import Events, Summable, direct_sum
+from petgan.core.crystals import fan_count, fan_places
+from petgan.core.data import Events
 from petgan.core.errors import PetganError
-from petgan.core.geometry import Array
+from petgan.core.geometry import Coordinates
 from petgan.core.progress import Progress
-from petgan.core.segments import Layout, Segment
+from petgan.core.segments import Layout
 from petgan.core.sinogram import noted
-from petgan.core.source import Counts, Delayeds, Source
+from petgan.core.source import Counts, Delayeds, Source, Thinning
 from petgan.io.interfile import Header, Payload
+from petgan.io.scans.blocks import listed_counts
 from petgan.io.scans.frames import parse_frames
 
 _WORD = np.dtype("<u4")
-_PROMPT, _TAG = 1 << 30, 1 << 31  # top bits 00 delayed, 01 prompt, 100 time; other tags are skipped
+_PROMPT, _TAG = 1 << 30, 1 << 31  # top bits 00 delayed, 01 prompt, 100 time, 101 singles; other tags are skipped
+_RATE_BITS, _BUCKETS = 19, 1 << 10  # of a singles tag
+_POLLING_MS = 2000  # every bucket reports this often
 _CHUNK_WORDS = 1 << 21
-_MAX_BINS = 1 << 29
 _KEPT_WORDS = 1 << 26  # a frame of up to 256 MiB is read once, and kept
 _LEAST_BLANK = 1024  # zero words that are no events
 _MOST_STRAYS = 1e-4  # of the words, with an address outside the sinogram
@@ -36,6 +39,8 @@ class Stream:
     """The words of one file. An event belongs to the millisecond of the time tag before it."""
 
     payload: Payload
+    buckets: int = 0  # that report their singles; 0 if the header does not say
+    singles_scale: float = 1.0
 
     def __len__(self) -> int:
         return self.payload.size // _WORD.itemsize
@@ -80,19 +85,28 @@ class Stream:
         return tag[0] if tag else len(self)
 
 
-def _thinned(words: NDArray[np.uint32], start: int, keep: float, seed: int) -> NDArray[np.uint32]:
-    """Each word has its own random number, so an event's fate does not depend on the frames."""
-    bits = np.random.PCG64([seed, _PROMPT])  # not the stream of a simulation with the same seed
-    return words[np.random.Generator(bits.advance(start)).random(len(words)) < keep]
+def _thinned(words: NDArray[np.uint32], start: int, thinning: Thinning) -> NDArray[np.uint32]:
+    """Each word has its own random number, so an event's fate does not depend on the frames. Tags all stay."""
+    bits = np.random.PCG64([thinning.seed, _PROMPT])  # not the stream of a simulation with the same seed
+    chosen = np.random.Generator(bits.advance(start)).random(len(words)) < thinning.keep
+    return words[(chosen != thinning.rest) | (words >= _TAG)]
 
 
-def _sorted_chunks(stream: Stream, words: range, keep: float, seed: int) -> Iterator[tuple[NDArray[np.uint32], float]]:
+def _singles(words: NDArray[np.uint32]) -> Coordinates:
+    """For each bucket, the sum of the rates that it reported, and their number."""
+    tags = words[words >> 29 == 0b101]
+    buckets = ((tags >> _RATE_BITS) % _BUCKETS).astype(np.intp)
+    return np.stack([np.bincount(buckets, weights, _BUCKETS) for weights in (tags % (1 << _RATE_BITS), None)])
+
+
+def _sorted_chunks(stream: Stream, words: range, thinning: Thinning) -> Iterator[tuple[NDArray[np.uint32], float]]:
     """Each chunk, and the fraction done with it. A thread sorts the next while the caller counts this one."""
 
     def prepare(start: int) -> tuple[NDArray[np.uint32], float]:
         stop = min(start + _CHUNK_WORDS, words.stop)
         chunk = stream.words(start, stop)
-        return np.sort(_thinned(chunk, start, keep, seed) if keep < 1 else chunk), (stop - words.start) / len(words)
+        chunk = _thinned(chunk, start, thinning) if thinning.share < 1 else chunk
+        return np.sort(chunk), (stop - words.start) / len(words)
 
     with ThreadPoolExecutor(1) as pool:
         pending = [pool.submit(prepare, start) for start in words[:1]]
@@ -105,7 +119,7 @@ def _sorted_chunks(stream: Stream, words: range, keep: float, seed: int) -> Iter
 def _moved(events: NDArray[np.uint32], edges: NDArray[np.uint32], homes: NDArray) -> tuple[NDArray, NDArray]:
     """Sorted events, with those between each pair of `edges` moved to start at its home, and how many those are."""
     per_plane = np.diff(np.searchsorted(events, edges))
-    addresses = np.repeat(homes - edges[:-1], per_plane)
+    addresses = np.repeat((homes - edges[:-1]).astype(np.uint32), per_plane)  # the sum wraps round to its home
     addresses += events
     return addresses, per_plane
 
@@ -117,10 +131,12 @@ class _Frame:
     stream: Stream
     source: Source
     words: range
-    seed: int
+    window_ms: tuple[int, int]  # on the clock of the time tags
+    thinning: Thinning
     progress: Progress | None
     _kept: list[NDArray[np.uint32]] | None = None  # the prompts, once read
     _delayeds: Delayeds | None = None
+    _reports: Coordinates | None = None  # of singles
 
     def __post_init__(self) -> None:
         layout, tof_bins = self.source.layout, self.source.tof_bins
@@ -130,14 +146,16 @@ class _Frame:
         self._timed = min(tof_bins * layout.planes, planes)
 
     def _prompts(self) -> Iterator[NDArray[np.uint32]]:
-        """Sorted words. The first pass also counts the delayeds."""
+        """Sorted words. The first pass also counts the delayeds and the singles."""
         if self._kept is not None:
             yield from self._kept
             return
         edges, layout, kept, strays = self._edges, self.source.layout, [], 0
         pattern, per_plane = np.zeros(self._size, np.int64), np.zeros(len(edges) - 1, np.int64)
+        places, width = fan_places(layout.geometry).reshape(2, -1), fan_count(layout.geometry)
+        fans, reports = np.zeros((2, layout.planes * width), np.float32), np.zeros((2, _BUCKETS))
         marks = np.array([edges[-1], _PROMPT, _PROMPT + edges[self._timed], _TAG], np.uint32)
-        for chunk, done in _sorted_chunks(self.stream, self.words, self.source.kept, self.seed):
+        for chunk, done in _sorted_chunks(self.stream, self.words, self.thinning):
             delayed_end, prompt_start, prompt_end, tag_start = np.searchsorted(chunk, marks)
             strays += prompt_start - delayed_end + tag_start - prompt_end
             if strays > _MOST_STRAYS * len(self.words):
@@ -148,16 +166,22 @@ class _Frame:
             if np.searchsorted(chunk, np.uint32(1)) > _LEAST_BLANK + 20 * delayed_end / (layout.planes * self._size):
                 raise PetganError(f"{self.stream.payload.path}: a stretch of it is blank. Copy the list mode again.")
             addresses, found = _moved(chunk[:delayed_end], edges, np.zeros_like(per_plane))
+            addresses = addresses.astype(np.intp)
             np.add.at(pattern, addresses, 1)
             per_plane += found
+            rows = np.repeat(np.arange(len(found)) % layout.planes * width, found)
+            for side, place in zip(fans, places, strict=True):
+                np.add.at(side, place.take(addresses) + rows, np.float32(1))
+            reports += _singles(chunk[tag_start:])
             yield chunk[prompt_start:prompt_end]
             if len(self.words) <= _KEPT_WORDS:
                 kept.append(chunk[prompt_start:prompt_end])
             if self.progress:
                 self.progress(done)
         totals = np.bincount(np.arange(len(per_plane)) % layout.planes, per_plane, layout.planes).astype(np.float64)
-        self._delayeds = Delayeds(totals, pattern.reshape(layout.geometry.shape[1:]).astype(np.float64))
-        self._kept = kept or None
+        lines = pattern.reshape(layout.geometry.shape[1:]).astype(np.float64)
+        self._delayeds = Delayeds(totals, lines, fans.reshape(2, -1, width) if layout.is_3d else None)
+        self._kept, self._reports = kept or None, reports
 
     def events(self, target: Layout) -> Iterator[Events]:
         layout, index = self.source.layout, np.arange(self._timed)
@@ -166,48 +190,49 @@ class _Frame:
         for words in self._prompts():
             yield Events(_moved(words, self._edges[: self._timed + 1] + _PROMPT, planes * self._size)[0])
 
-    def histogram(self, target: Layout) -> Array:
-        if target.planes * self._size > _MAX_BINS:
-            raise PetganError(f"{self.source.path}: its sinogram is over {_MAX_BINS:,} bins. Check the header's sizes.")
-        counts = np.zeros(target.planes * self._size, np.float32)
-        for events in self.events(replace(target, tof=None)):
-            np.add.at(counts, events.addresses, np.float32(1))
-        return counts.reshape(-1, *target.geometry.shape[1:])
-
-    def delayeds(self, target: Layout) -> Delayeds:
+    def _read_once(self) -> None:
         if self._delayeds is None:
             deque(self._prompts(), 0)
+
+    def delayeds(self, target: Layout) -> Delayeds:
+        self._read_once()
         assert self._delayeds
         return self._delayeds.summed(self.source.layout, target)
 
+    def singles(self) -> Coordinates | None:
+        """A frame that may fall between two pollings takes its neighbours' too. A silent bucket gets the mean."""
+        self._read_once()
+        stream, reports, (start_ms, stop_ms) = self.stream, self._reports, self.window_ms
+        assert reports is not None
+        if stop_ms - start_ms < _POLLING_MS:
+            near = range(stream.position(start_ms - _POLLING_MS), stream.position(stop_ms + _POLLING_MS))
+            chunks = (stream.words(start, min(start + _CHUNK_WORDS, near.stop)) for start in near[::_CHUNK_WORDS])
+            reports = sum(map(_singles, chunks), np.zeros_like(reports))
+        if not len(heard := np.flatnonzero(reports[1])):
+            return None
+        means = reports[0, heard] / reports[1, heard] * stream.singles_scale
+        rates = np.full(max(stream.buckets, heard[-1] + 1), means.mean())
+        rates[heard] = means
+        return rates
 
-def _counts(open_frame: Callable[[], _Frame], target: Layout) -> Counts:
-    """Direct planes are histogrammed on their own, unless all segments already are."""
-    frame = open_frame()
-    whole = cache(partial(frame.histogram, target))
-
-    def read(segment: Segment) -> Array:
-        return whole()[target.stored(segment)]
-
-    def direct() -> Array:
-        summed = whole.cache_info().currsize or not target.is_3d
-        return direct_sum(target, read) if summed else frame.histogram(target.direct)
-
-    events, delayeds = partial(frame.events, target), partial(frame.delayeds, target)
-    return Counts(target, Summable(read, cache(direct)), events, delayeds, frame.source.tof_bins)
+    def counts(self, target: Layout) -> Counts:
+        counts, delayeds = listed_counts(self.source.path, target, self.events), cache(partial(self.delayeds, target))
+        return replace(counts, delayeds=delayeds, blocks=self.source.tof_bins, singles=cache(self.singles))
 
 
 def open_stream(header: Header) -> Stream:
     payload, offset = header.payload(), header.integer("data offset in bytes", 0)
     if not 0 <= offset <= payload.size:
         raise header.error("its data offset lies outside the data file. Correct the header.")
-    stream = Stream(Payload(payload.path, payload.offset + offset, payload.size - offset))
+    buckets = min(max(header.integer("total number of singles blocks", 0), 0), _BUCKETS)
+    payload = Payload(payload.path, payload.offset + offset, payload.size - offset)
+    stream = Stream(payload, buckets, header.number("singles scale factor", 8.0))
     end, step = len(stream), _LEAST_BLANK  # an interrupted copy leaves zeros, which would read as delayed events
     while end >= _LEAST_BLANK and not (tail := stream.words(max(end - step, 0), end)).any():
         end, step = end - len(tail), min(2 * step, _CHUNK_WORDS)
     if len(stream) > end >= _LEAST_BLANK:
         end -= int(np.argmax(tail[::-1] != 0))
-    return Stream(replace(stream.payload, size=end * _WORD.itemsize))
+    return replace(stream, payload=replace(payload, size=end * _WORD.itemsize))
 
 
 def shortfall(header: Header, stream: Stream) -> tuple[str, ...]:
@@ -222,7 +247,7 @@ def shortfall(header: Header, stream: Stream) -> tuple[str, ...]:
 
 
 def _window(
-    stream: Stream, source: Source, window_s: tuple[float, float], seed: int, progress: Progress | None
+    stream: Stream, source: Source, window_s: tuple[float, float], thinning: Thinning, progress: Progress | None
 ) -> Source:
     """The events between two times after the first time tag, up to the end of the recording."""
     first_ms, length_ms = stream.span_ms
@@ -237,15 +262,15 @@ def _window(
         )
     start_s = (source.info.frame_start_s or 0) + start_ms / 1000
     source = replace(source, info=replace(source.info, frame_start_s=start_s, duration_s=(stop_ms - start_ms) / 1000))
-    return replace(source, read=partial(_counts, partial(_Frame, stream, source, words, seed, progress)))
+    frame = partial(_Frame, stream, source, words, (first_ms + start_ms, first_ms + stop_ms), thinning, progress)
+    return replace(source, read=lambda target: frame().counts(target))
 
 
 def frames(
-    header: Header, source: Source, schedule: str | None, keep: float, seed: int, progress: Progress | None
+    header: Header, source: Source, schedule: str | None, thinning: Thinning, progress: Progress | None
 ) -> list[Source]:
     """The time tags give the duration; the header's is not trusted."""
     stream = open_stream(header)
     windows = [(0.0, math.inf)] if schedule is None else parse_frames(schedule, stream.span_ms[1] / 1000)
-    thinned = (f"{keep:g} of the events are kept, and scaled back.",) * (keep < 1)
-    source = noted(replace(source, kept=keep), *shortfall(header, stream), *thinned)
-    return [_window(stream, source, window, seed, progress) for window in windows]
+    source = noted(replace(source, kept=thinning.share), *shortfall(header, stream), *thinning.notes)
+    return [_window(stream, source, window, thinning, progress) for window in windows]

@@ -25,7 +25,7 @@ class Rebinning(StrEnum):
 class LoadOptions(Overrides):
     """The input options of every command that reads a scan; see docs/formats.md. Paths can be given as text."""
 
-    norm: Path | None = _fix("--norm", "Normalisation sinogram: a multiplier, 0 in dead bins.", "FILE")
+    norm: Path | None = _fix("--norm", "The scanner's .n file, or a sinogram of multipliers.", "FILE")
     acf: Path | None = _fix("--acf", "Attenuation correction factors: a multiplier, 1 or more.", "FILE")
     mu_map: Path | None = _fix("--mu-map", "Attenuation map or CT: NIfTI, Interfile or a DICOM folder.", "IMAGE")
     mu_scale: float | None = _fix("--mu-scale", "Turns the map's values into 1/cm.", "FACTOR", positive=True)
@@ -44,11 +44,12 @@ class LoadOptions(Overrides):
     decay: bool | None = _fix("--decay/--no-decay", "Default: whenever half-life and timing are known.")
     frame_length: bool | None = _fix("--per-second/--per-frame", "Default: per second for list mode, sets and Bq/mL.")
     calibration: float | None = _fix(
-        "--calibration", "Bq/mL per corrected count per second and mm.", "FACTOR", positive=True
+        "--calibration", "Bq/mL per corrected count per second and mm. Default: the norm's.", "FACTOR", positive=True
     )
     frames: str | None = _frame(None, "--frames", "Such as 47-59min, or 6x10s,4x5min, or 'every 30s'.", "SPEC")
-    keep: float = _frame(1.0, "--keep", "Keep this fraction of list-mode events.", "FRACTION", positive=True, high=1)
+    keep: float = _frame(1.0, "--keep", "Keep this fraction of the raw counts.", "FRACTION", positive=True, high=1)
     keep_seed: int = _frame(0, "--keep-seed", "Chooses the events that --keep keeps.", "N", low=0)
+    keep_rest: bool = _frame(False, "--keep-rest", "Take the events that --keep would leave out.")
     rebinning: Rebinning = _frame(Rebinning.AUTO, "--rebin", "auto: none if the data are counts, but for fbp.")
     tof: bool = _frame(True, "--tof/--no-tof", "Use the time of flight, if the data have it.")
 
@@ -61,6 +62,8 @@ class LoadOptions(Overrides):
             raise PetganError("`scatter_correction=False` contradicts `scatter` and `background`. Give one of them.")
         if not self.mu_map and (self.mu_scale or self.mu_shift_mm):
             raise PetganError("`mu_scale` and `mu_shift_mm` need a map. Give `mu_map`, or leave them out.")
+        if self.keep_rest and self.keep == 1:
+            raise PetganError("`keep_rest`: no events are left out. Give `keep` a fraction below 1.")
         if self.acf and self.mu_map:
             raise PetganError("`acf` and `mu_map` would correct attenuation twice. Give one of them.")
         if self.background and (self.randoms or self.scatter):

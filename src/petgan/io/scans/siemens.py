@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from petgan.core.geometry import Coordinates
 from petgan.core.overrides import Overrides
 from petgan.core.scanners import UNKNOWN, Scanner, scanner_with_sampling
 from petgan.core.segments import Layout, Segment, TimeOfFlight, siemens_segments
@@ -214,9 +215,16 @@ def _read(header: Header, layout: Layout, overrides: Overrides, target: Layout) 
     if by_view and layout.is_3d:
         raise header.error("3D data stored by view cannot be read. Export them without e7_sino's --view.")
     counts = blocks(prompts, by_view).counts(target, blocks(randoms, by_view) if randoms else None)
-    return replace(
-        counts, notes=(f"The values show that they are stored by {'view' if by_view else 'sinogram'}.",) * guessed
-    )
+    notes = (f"The values show that they are stored by {'view' if by_view else 'sinogram'}.",) * guessed
+    return replace(counts, notes=notes, singles=partial(_singles, header))
+
+
+def _singles(header: Header) -> Coordinates | None:
+    """Each bucket's rate, or else the total as one bucket."""
+    buckets = range(1, min(header.integer("number of buckets", 0), MAX_SIDE) + 1)
+    rates = [header.number(f"bucket singles rate [{number}]", 0) for number in buckets]
+    rates = rates if any(rates) else [header.number("total uncorrected singles rate", 0)]
+    return np.array(rates) if any(rates) else None
 
 
 def _time_of_flight(header: Header, bins: int, scanner: Scanner | None) -> TimeOfFlight | None:
