@@ -90,7 +90,7 @@ def test_the_blur_has_the_stated_width():
 @pytest.mark.parametrize("weighted", [False, True])
 def test_events_are_tallied_in_any_order_and_in_parts(monkeypatch, weighted):
     monkeypatch.setattr(listed, "_BATCH", 5000)
-    monkeypatch.setattr(listed, "_FEWEST_TO_MERGE", 8000)
+    monkeypatch.setattr(listed, "_MERGE_SHARE", 0.001)
     rng, shape, system = np.random.default_rng(0), integrals().shape, system_for(LAYOUT, LATTICE, 8, "cpu")
     addresses = rng.choice(rng.integers(np.prod(shape), size=20_000), 40_000)
     counts = rng.integers(1, 9, len(addresses)).astype("f4") if weighted else None
@@ -99,8 +99,8 @@ def test_events_are_tallied_in_any_order_and_in_parts(monkeypatch, weighted):
     for projector, bands in zip(system.subsets, listed.tally(system, parts), strict=True):
         for band, (places, found) in zip(system.bands, bands, strict=True):
             wanted = whole[:, :, projector.views, band.bins].ravel()
-            assert np.array_equal(places, np.flatnonzero(wanted))
-            assert np.array_equal(found, wanted[places])
+            assert np.array_equal(np.bincount(places, found, len(wanted)), wanted)
+            assert len(places) <= np.count_nonzero(wanted) + 0.001 * len(wanted)
 
 
 @pytest.mark.parametrize("device", DEVICES)

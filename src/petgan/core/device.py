@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import re
+import sys
+from contextlib import suppress
 from typing import Any
 
 from petgan.core.errors import PetganError
@@ -29,6 +32,13 @@ def device_option() -> Any:
 def memory_bytes() -> float:
     """Of the whole machine. Where the system does not say, there is no limit."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+def release_memory() -> None:
+    """Hand glibc's freed blocks back to the system. For a whole TOF sinogram they are a quarter of the peak."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_device(name: str = "auto") -> str:

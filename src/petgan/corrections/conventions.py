@@ -8,7 +8,7 @@ line tilts. The data follow each prediction with a slope of about +1, or of -1 i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,7 +42,7 @@ class Slope:
         return f"{self.value:+.2f} +/- {self.error:.2f} of the prediction"
 
 
-def _regression(found: Tensor, predictors: list[Tensor], variance: Tensor) -> list[Slope]:
+def _regression(found: Tensor, predictors: Sequence[Tensor], variance: Tensor) -> list[Slope]:
     """Weighted least squares. The errors come from the residuals, so they hold for data on any scale."""
     weight = (variance.double().ravel() + 0.01 * float(variance.mean()) + 1e-30).rsqrt()
     design = torch.stack([predictor.ravel() * weight for predictor in predictors], 1)
@@ -140,7 +140,7 @@ def _timing(data: ProjectionData, slope: Slope, offset: Slope) -> Conventions:
     notes = [_outcome("The TOF sign", slope, "the TOF bins are reversed")]
     found_mm, middle_mm = sign * offset.value, sign * float(stated_mm.mean())
     attenuated = Correction.ATTENUATION in data.info.corrections  # else the image's centre of mass is less sure
-    wrong = abs(found_mm - middle_mm) > max(_DECISIVE * offset.error, _LEAST_OFFSET_MM * (1 if attenuated else 5))
+    wrong = abs(found_mm - middle_mm) > max(_DECISIVE * offset.error, _LEAST_OFFSET_MM * (1 if attenuated else 2))
     shown = f"{found_mm * _PS_PER_MM:+.0f} +/- {offset.error * _PS_PER_MM:.0f} ps"
     use = "replaces" if wrong else "does not contradict"
     notes.append(f"The data's time offset of {shown} {use} the stated {middle_mm * _PS_PER_MM + 0.0:+.0f} ps.")
@@ -169,7 +169,11 @@ def check_conventions(coarse: Coarse) -> Conventions:
     trues = efficiency * integral
     mean, found = trues + sampled * coarse.additive, Conventions()
     if tof:
-        found = _timing(data, *_regression(along, [efficiency * moment, -trues], mean))
+        lines = along, efficiency * moment, -trues, mean
+        sign, _ = _regression(lines[0], lines[1:3], lines[3])
+        # The image's noise flattens that slope, and the offset would make up for it. Whole views have next to none.
+        views = [cells.sum((0, 2)) for cells in lines]
+        found = _timing(data, sign, _regression(views[0], views[1:3], views[3])[1])
     if tilted:
         # A tilted line meets the activity, and the body, at heights that fall along it.
         change = integral * _axial_gradient(coarse, _first_moment(coarse, coarse.mu_per_mm))

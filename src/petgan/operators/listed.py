@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,9 +16,9 @@ from petgan.core.geometry import Array
 from petgan.operators.cylindrical import CylindricalProjector, CylindricalSystem
 
 MOST_BINS = 2**32 - 1  # that can see the object
-_BATCH = 1 << 25  # events sorted together
+_BATCH = 1 << 25  # events sorted together; an eighth as many if they carry counts
 _PART = 1 << 17  # events whose addresses are worked out together, in the cache
-_FEWEST_TO_MERGE = 1 << 26
+_MERGE_SHARE = 1 / 3
 
 Tally = tuple[NDArray[np.int32], Array]  # places in a band's projection, and the counts there
 
@@ -48,22 +49,20 @@ class ListedProjector:
 def tally(system: CylindricalSystem, events: Iterable[Events]) -> list[list[Tally]]:
     """For each subset and band. Events that cannot come from the pixels are left out.
 
-    Memory grows with the non-empty bins, and not with the events.
+    A bin may be listed more than once, which costs less than merging would. Once a band's list has grown by a third
+    of its bins it is merged, so memory is bounded however many events there are.
     """
     keys = _Keys(system)
     bands: list[list[Tally]] = [[] for _ in keys.starts[1:]]
-    merge_at = _FEWEST_TO_MERGE
     for batch in _batches(keys, events):
         found, counts = _counted(*batch)
         cuts = np.searchsorted(found, keys.starts)
-        for band, start, first, stop in zip(bands, keys.starts, cuts, cuts[1:], strict=False):
+        for band, (start, end), (first, stop) in zip(bands, pairwise(keys.starts), pairwise(cuts), strict=True):
             band.append(((found[first:stop] - start).view(np.int32), counts[first:stop].copy()))
-        if sum(len(places) for band in bands for places, _ in band) > merge_at:
-            for band in bands:
-                band[:] = [_merged(band)]
-            merge_at = max(merge_at, 2 * sum(len(band[0][0]) for band in bands))
+            if sum(len(places) for places, _ in band[1:]) > _MERGE_SHARE * (end - start):
+                band[:] = [_merged(*_joined(band))]
     bands.reverse()
-    return [[_merged(bands.pop()) for _ in system.bands] for _ in system.subsets]
+    return [[_joined(bands.pop()) for _ in system.bands] for _ in system.subsets]
 
 
 class _Keys:
@@ -100,7 +99,7 @@ def _batches(keys: _Keys, events: Iterable[Events]) -> Iterator[tuple[NDArray[np
         for first in range(0, len(part.addresses), _PART):
             found.append(keys(part.addresses[first : first + _PART]))
             counts += [] if part.counts is None else [part.counts[first : first + _PART]]
-            if sum(map(len, found)) >= _BATCH:
+            if sum(map(len, found)) >= (_BATCH // 8 if counts else _BATCH):
                 yield np.concatenate(found), np.concatenate(counts, dtype=np.float32) if counts else None
                 found, counts = [], []
     if found:
@@ -123,10 +122,14 @@ def _counted(keys: NDArray[np.uint32], counts: Array | None) -> tuple[NDArray[np
     return (keys, counts) if new.all() else (keys.take(firsts[:-1]), np.add.reduceat(counts, firsts[:-1]))
 
 
-def _merged(parts: list[Tally]) -> Tally:
-    if len(parts) < 2:
-        return parts[0] if parts else (np.zeros(0, np.int32), np.zeros(0, np.float32))
-    places, counts = map(np.concatenate, zip(*parts, strict=True))
+def _joined(parts: list[Tally]) -> Tally:
+    if len(parts) == 1:
+        return parts[0]
+    places, counts = zip((np.zeros(0, np.int32), np.zeros(0, np.float32)), *parts, strict=True)
+    return np.concatenate(places), np.concatenate(counts)
+
+
+def _merged(places: NDArray[np.int32], counts: Array) -> Tally:
     totals = np.zeros(places.max(initial=0) + 1, np.float32)
     np.add.at(totals, places, counts)
     filled = np.flatnonzero(totals != 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool3d, avg_pool2d, pad
 
 from petgan.core.data import BACKGROUND, Additive, AttenuationMap, ProjectionData, direct_sum, parts_of
-from petgan.core.device import memory_bytes
+from petgan.core.device import memory_bytes, release_memory
 from petgan.core.errors import PetganError
 from petgan.core.geometry import FWHM_PER_SIGMA, Grid, centres_mm
 from petgan.core.progress import Progress
@@ -34,6 +34,8 @@ _MODEL_ERROR = 0.03  # of the signal: what sampling and inexact corrections leav
 _MISFIT_SUBSETS, _MISFIT_SLAB_MM = 2, 28.0
 _NOISE_SUBSETS, _NOISE_FWHM_MM = 3, 24.0
 _SCATTER_DOUBT, _RANDOMS_DOUBT = 0.25, 0.02  # how far too low each estimate may be, outside the body
+_LEAST_TRUES = 0.05  # of the prompts, for the first image
+_LARGE_SUBSET = 3_000_000  # listed bins
 _MEMORY_SHARE = 0.8
 _LEAST_OFFSET = 1e-6
 _FEWEST_LINES = 1.5  # of trues through an average voxel, in a subset
@@ -140,23 +142,25 @@ class VolumeModel:
         _check_size(data, system)
         self._blur = VolumeBlur(lattice, self.planes, psf_fwhm_mm, device)
         self._middle = torch.from_numpy(system.planes.middle).to(device)
-        tallies = tally(system, data.events())
-        factors = self._factors(data)
-        additive = [(self._lines([term.read]), self._shares(term)) for term in data.additive.values()]
+        tallies, factors = tally(system, data.events()), self._factors(data)
+        additive = [(self._by_subset(self._lines([term.read])), self._shares(term)) for term in data.additive.values()]
 
-        # The unit is the level of a flat image with as many counts as the first subset.
-        first, ones = system.subsets[0], torch.ones(len(lattice.indices), self.planes, device=device)
-        flat = float((first.forward(ones).sum(0) * factors[:, first.views]).sum(dtype=torch.float64))
+        # The unit is the level of a flat image with as many trues.
+        ones = torch.ones(len(lattice.indices), self.planes, device=device)
+        flat = float((system.subsets[0].forward(ones).sum(0) * factors[0]).sum(dtype=torch.float64))
         prompts = sum(float(counts.sum(dtype=np.float64)) for bands in tallies for _, counts in bands)
         seen = len(system.tof_bins) / len(data.layout.tof.centres_mm) if data.layout.tof else 1
-        trues = max(prompts - seen * sum(float(term.sum(dtype=torch.float64)) for term, _ in additive), 0.05 * prompts)
+        background = seen * sum(float(part.sum()) for parts, _ in additive for part in parts)
+        trues = max(prompts - background, _LEAST_TRUES * prompts)
         self.unit = trues / system.count / flat if trues > 0 < flat else 1.0
-        factors *= self.unit / self._count_size
 
         self._parts: list[Subset] = []
         self._views: list[_Views] = []
-        for projector in system.subsets:
-            self._add_subset(projector, tallies.pop(0), factors[:, projector.views].contiguous(), additive)
+        for projector in system.subsets:  # what a subset has used is freed
+            terms = [(parts.pop(0).div_(self._count_size), shares) for parts, shares in additive]
+            self._add_subset(projector, tallies.pop(0), factors.pop(0).mul_(self.unit / self._count_size), terms)
+            if len(self._parts[-1].counts) > _LARGE_SUBSET:
+                release_memory()
         self.trues = trues / self._count_size
         self.subsets = self._enough_counts(self.trues)
 
@@ -164,9 +168,8 @@ class VolumeModel:
         """A voxel that a subset's few lines all miss would die, so sparse subsets are joined, and then used again."""
         tof, pixels = self._system.layout.tof, len(self.lattice.indices)
         length = min(math.hypot(tof.fwhm_mm, tof.bin_mm) / self.lattice.grid.pixel_mm if tof else math.inf, pixels**0.5)
-        count = 2 * max(
-            int(trues * length / (pixels * self.planes * _FEWEST_LINES) / 2), 1
-        )  # in pairs, to show the noise
+        most = trues * length / (pixels * self.planes * _FEWEST_LINES)
+        count = 2 * max(int(most / 2), 1)  # in pairs, whose difference shows the noise
         if count >= len(self._parts):
             return self._parts
         joined = [together(self._parts[first::count]) for first in range(count)]
@@ -181,12 +184,15 @@ class VolumeModel:
                 product[layout.stored(segment)] *= np.broadcast_to(read(segment), layout.shape(segment))[..., bins]
         return torch.from_numpy(product).to(self.device)
 
-    def _factors(self, data: ProjectionData) -> Tensor:
+    def _by_subset(self, lines: Tensor) -> list[Tensor]:
+        return [lines[:, projector.views].contiguous() for projector in self._system.subsets]
+
+    def _factors(self, data: ProjectionData) -> list[Tensor]:
         factors = self._lines(data.detection)
         if data.mu_map:
             system = self._system
             factors *= _survival(data.mu_map, system.layout, system.bins.start, system.bins.stop, self.device)
-        return factors
+        return self._by_subset(factors)
 
     def _shares(self, term: Additive) -> Tensor | None:
         """Each TOF bin's share of the term, in coarse cells: (TOF bins, planes, views, bins). None if they are even."""
@@ -212,7 +218,7 @@ class VolumeModel:
             bins = slice(band.bins.start - system.bins.start, band.bins.stop - system.bins.start)
             total = torch.zeros(1, *shape[1:], device=self.device)
             for counts, shares in sorted(additive, key=lambda term: term[1] is not None):
-                counts = counts[:, projector.views, bins] / self._count_size
+                counts = counts[..., bins]
                 if shares is None:
                     total += counts / tof_bins
                     continue
@@ -232,15 +238,14 @@ class VolumeModel:
     ) -> None:
         by_band = [part.contiguous() for part in factors.split([band.width for band in self._system.bands], -1)]
         places, counts, offsets, cells = [], [], [], []
-        for (at, found), factor, background in zip(
-            tallies, by_band, self._background(projector, additive), strict=True
-        ):
+        backgrounds = self._background(projector, additive)
+        for (at, found), factor, background in zip(tallies, by_band, backgrounds, strict=True):
             places.append(torch.from_numpy(at).to(self.device))
             live = factor > 0
             cells += [self._cells(background * live)] if len(self._parts) < _MISFIT_SUBSETS else []
             offset = background.clamp_min_(0).div_(factor).view(-1).index_select(0, places[-1])
-            counts.append(torch.from_numpy(found).to(self.device).div_(self._count_size).mul_(offset.isfinite()))
-            offsets.append(offset.nan_to_num_(1, 1).add_(_LEAST_OFFSET))
+            offsets.append(offset.nan_to_num(1, 1).add_(_LEAST_OFFSET))
+            counts.append(torch.from_numpy(found).to(self.device).div_(self._count_size).mul_(offset < math.inf))
         listed = ListedProjector(projector, tuple(places))
         sensitivity = self._blur.adjoint(projector.back_project(part[None] for part in by_band))
         self._parts.append(Subset(Chain(self._blur, listed), torch.cat(counts), torch.cat(offsets), sensitivity))
