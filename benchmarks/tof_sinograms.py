@@ -1,6 +1,6 @@
 """Time and memory for whole TOF sinograms of an mCT and a Vision, as 16-bit counts with their delayeds.
 
-Each holds 200 million prompts from a body 340 mm wide. A halo like uncorrected scatter fills the field, so that no
+Each holds the prompts from a body 340 mm wide. A halo like uncorrected scatter fills the field, so that no
 voxel and no bin is skipped: the worst case. The files take 2.6 GB, and are read from the page cache.
 """
 
@@ -10,7 +10,6 @@ from pathlib import Path
 from harness import PETGAN, heading, measure, parser, row, run, workspace
 from scanner_data import braces, write_header
 
-TRUES, RANDOMS = 1.3e8, 0.7e8
 DISTINCT_PLANES = 60  # the object is the same in every plane, so the noise may repeat
 # The model number, bins, views, bin size, ring radius, segment table, TOF bins, their width and the timing's deviation.
 SCANNERS = {
@@ -19,20 +18,21 @@ SCANNERS = {
 }
 
 
-def make(work, name):
+def make(work, name, prompts):
     import numpy as np
     from scipy.special import ndtr
 
     model, bins, views, bin_mm, radius_mm, table, tof_bins, tof_mm, sigma_mm = SCANNERS[name]
+    randoms = 0.35 * prompts
     s_mm, along_mm = radius_mm * np.sin((np.arange(bins) - bins // 2) * bin_mm / radius_mm), np.arange(-340, 341, 4.0)
     distance_mm = np.hypot(s_mm[:, None], along_mm)
     activity = (distance_mm < 170) + 0.1 * np.exp(-0.5 * (distance_mm / 200) ** 2)
     index, planes, random = np.arange(tof_bins), sum(table), np.random.default_rng(0)
     gap_mm = np.where(index % 2, (index + 1) // 2, -index // 2)[:, None] * tof_mm - along_mm
     trues = (ndtr((gap_mm + tof_mm / 2) / sigma_mm) - ndtr((gap_mm - tof_mm / 2) / sigma_mm)) @ activity.T
-    means = (TRUES * trues / trues.sum() + RANDOMS / trues.size) / (planes * views)
-    with (work / f"{name}.s").open("wb") as file:
-        for mean in (*means, np.full(bins, RANDOMS / (planes * views * bins))):
+    means = ((prompts - randoms) * trues / trues.sum() + randoms / trues.size) / (planes * views)
+    with (work / f"{name}-{prompts:.0f}.s").open("wb") as file:
+        for mean in (*means, np.full(bins, randoms / (planes * views * bins))):
             distinct = random.poisson(mean, (DISTINCT_PLANES, views, bins)).astype("<i2")
             distinct[np.arange(planes) % DISTINCT_PLANES].tofile(file)
     keys = {
@@ -48,22 +48,34 @@ def make(work, name):
         "scan data type description[2]": "randoms",
         "data offset in bytes[2]": 2 * tof_bins * planes * views * bins,
     }
-    write_header(work / f"{name}.s.hdr", keys)
+    write_header(work / f"{name}-{prompts:.0f}.s.hdr", keys)
 
 
 def main():
     arguments = parser(__doc__, 1)
     arguments.add_argument("--methods", default="gan,osem-psf")
+    arguments.add_argument("--prompts", type=float, default=6e7)
     given = arguments.parse_args()
+    prompts = given.prompts
     with workspace(given.work) as work:
         heading("Sinogram", "Method", "Seconds", "CPU seconds", "Peak MB")
         for name in SCANNERS:
-            if not (work / f"{name}.s.hdr").exists():
-                run([sys.executable, Path(__file__).resolve(), "--make", name], work)
+            if not (work / f"{name}-{prompts:.0f}.s.hdr").exists():
+                run([sys.executable, Path(__file__).resolve(), "--make", name, prompts], work)
             for method in given.methods.split(","):
-                command = [*PETGAN, "reconstruct", f"{name}.s", "-o", "out", "--method", method, "--device", "cpu"]
+                command = [
+                    *PETGAN,
+                    "reconstruct",
+                    f"{name}-{prompts:.0f}.s",
+                    "-o",
+                    "out",
+                    "--method",
+                    method,
+                    "--device",
+                    "cpu",
+                ]
                 row(name, method, *measure(command, work, given.repeats).cells)
 
 
 if __name__ == "__main__":
-    make(Path(), sys.argv[2]) if sys.argv[1:2] == ["--make"] else main()
+    make(Path(), sys.argv[2], float(sys.argv[3])) if sys.argv[1:2] == ["--make"] else main()

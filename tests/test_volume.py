@@ -128,6 +128,14 @@ def test_an_additive_term_keeps_its_own_tof_bins():
     assert wrong > 0.2
 
 
+def test_a_large_scan_kept_in_16_bits_gives_the_same_image(monkeypatch):
+    plain = osem(noisy(1e6), 1)
+    monkeypatch.setattr("petgan.recon.volume._LARGE_SUBSET", 0)
+    small = osem(noisy(1e6), 1)
+    assert 0 < error(small.values, plain.values) < 1e-3
+    assert small.misfit == pytest.approx(plain.misfit, rel=1e-3)
+
+
 def test_dead_bins_are_left_out():
     live = (np.random.default_rng(0).random((1, *LAYOUT.geometry.shape[1:])) > 0.2).astype("f4")
     data = exact.as_data(LAYOUT, integrals() * live + 50 * (1 - live))

@@ -231,7 +231,8 @@ def rebin(
         )
 
     if fore:
-        data.prompts(layout.segments[0])  # list mode is then histogrammed once, and not once more for the sum
+        for segment in (layout.segments[0], layout.segments[-1]):  # list mode then needs no further pass for its sum
+            data.prompts(segment)
     values = summed(data.prompts)
     background = reduce(np.add, (summed(term.read) for term in data.additive.values())) if data.additive else None
     counted = not fore and bool(layout.is_3d or data.factors or data.additive)  # bare data could be anything

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from petgan.core.device import release_memory
 from petgan.operators.base import AcquisitionModel, Subset
 
 _SMALLEST_STEP = 0.02  # a voxel that reached zero could never come back
+_LARGE_VOXELS = 4_000_000
 _SMALLEST_VALUE = 1e-12  # denormal numbers are slow
 
 
@@ -23,10 +25,14 @@ def iterate(image: Tensor, subsets: Sequence[Subset], relaxation: float = 1.0, t
         image.addcmul_(image, step.clamp_min_((_SMALLEST_STEP - 1) / relaxation), value=relaxation)
         if total is not None:
             total += image
+    if image.numel() > _LARGE_VOXELS:
+        release_memory()
     torch.threshold_(image, 0, 0).add_(image.sign(), alpha=_SMALLEST_VALUE)
 
 
 def equivalent_counts(image: Tensor, model: AcquisitionModel) -> float:
     """The noise-equivalent counts in a plane, given an image that explains the data."""
     trues = sum(float(image.flatten() @ subset.sensitivity.flatten()) for subset in model.subsets)
-    return trues**2 / (sum(float(subset.counts.sum()) for subset in model.subsets) or 1) / model.planes
+    return (
+        trues**2 / (sum(float(subset.counts.sum(dtype=torch.float32)) for subset in model.subsets) or 1) / model.planes
+    )

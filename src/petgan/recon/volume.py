@@ -35,7 +35,7 @@ _MISFIT_SUBSETS, _MISFIT_SLAB_MM = 2, 28.0
 _NOISE_SUBSETS, _NOISE_FWHM_MM = 3, 24.0
 _SCATTER_DOUBT, _RANDOMS_DOUBT = 0.25, 0.02  # how far too low each estimate may be, outside the body
 _LEAST_TRUES = 0.05  # of the prompts, for the first image
-_LARGE_SUBSET = 3_000_000  # listed bins
+_LARGE_SUBSET = 2_000_000  # listed bins
 _MEMORY_SHARE = 0.8
 _LEAST_OFFSET = 1e-6
 _FEWEST_LINES = 1.5  # of trues through an average voxel, in a subset
@@ -248,7 +248,10 @@ class VolumeModel:
             counts.append(torch.from_numpy(found).to(self.device).div_(self._count_size).mul_(offset < math.inf))
         listed = ListedProjector(projector, tuple(places))
         sensitivity = self._blur.adjoint(projector.back_project(part[None] for part in by_band))
-        self._parts.append(Subset(Chain(self._blur, listed), torch.cat(counts), torch.cat(offsets), sensitivity))
+        found, offset = torch.cat(counts), torch.cat(offsets)
+        if len(found) > _LARGE_SUBSET:  # 16 bits hold small counts exactly, and round an offset by 0.1 % either way
+            found, offset = found.bfloat16() if found.max() <= 256 else found, offset.bfloat16()
+        self._parts.append(Subset(Chain(self._blur, listed), found, offset, sensitivity))
         if cells:
             self._views.append(_Views(listed, factors, torch.stack(cells)))
 
@@ -273,7 +276,7 @@ class VolumeModel:
         """The planar model's measure. Timing makes a count tell of fewer voxels, and keeps others' counts away."""
         pixel_mm, tof = self.lattice.grid.pixel_mm, self._system.layout.tof
         chosen = self._parts[: None if self.joined else _NOISE_SUBSETS]
-        counts = sum(subset.operator.adjoint(subset.counts) for subset in chosen)
+        counts = sum(subset.operator.adjoint(subset.counts.float()) for subset in chosen)
         sensitivity = sum(subset.sensitivity for subset in chosen)
         assert isinstance(counts, Tensor) and isinstance(sensitivity, Tensor)
         voxel_mm = self.lattice.voxel_mm
@@ -296,7 +299,7 @@ class VolumeModel:
             factors = views.factors.split([band.width for band in self._system.bands], -1)
             bands = zip(views.listed.projector.project(blurred), factors, strict=True)
             mean = torch.stack([self._cells(band * factor) for band, factor in bands]).add_(views.background)
-            found = torch.stack([self._cells(band) for band in views.listed.spread(subset.counts)])
+            found = torch.stack([self._cells(band) for band in views.listed.spread(subset.counts.float())])
             variance = mean.clamp_min(0).double().maximum((_MODEL_ERROR * mean.double()) ** 2)
             floor = 1 + _MODEL_ERROR**2 * float(variance.mean())
             residual += float(((found - mean).double().square() / (variance + floor)).sum())
