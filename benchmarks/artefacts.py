@@ -1,6 +1,6 @@
 """How well the artefact corrections work, on simulated brains. Prints Markdown tables.
 
-    python benchmarks/artefacts.py turns given frames attenuation cold --labels subject04.nii.gz
+    python benchmarks/artefacts.py turns given frames attenuation cold raw --labels subject04.nii.gz
     python benchmarks/artefacts.py figures -o docs/images
 
 Without --labels the brain comes from the atlas, on which the GAN was trained. Errors are relative RMS against the
@@ -12,11 +12,13 @@ import math
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from artefact_figures import Column, draw
 from harness import heading, row
 
+import petgan
 from petgan.core.data import ProjectionData
 from petgan.core.geometry import Grid, Pose
 from petgan.core.scanners import find_scanner
@@ -46,7 +48,7 @@ MOTION, ATTENUATION = CorrectionOptions(motion=True), CorrectionOptions(attenuat
 
 class Bench:
     def __init__(self, labels, seed):
-        self.label_map = read_image(labels) if labels else None
+        self.labels, self.label_map = labels, read_image(labels) if labels else None
         self.seed, self.rng = seed, np.random.default_rng(seed)
         self.head = cache(self._head)
 
@@ -133,6 +135,30 @@ def given(bench, _):
                 after = before if np.array_equal(result.values, moved.values) else bench.error(result, subject)
                 removed.append(f"{(before - after) / (before - still):.0%}")
             row(f"{trues:.0e}", degrees, f"{still:.3f}", f"{before:.3f}", *removed)
+
+
+def raw(bench, _):
+    """List mode of a still head and of one with three poses, from the export to Bq/mL."""
+    scanner = petgan.ScannerSettings("mct", planes=39, views=84, bins=128)
+    still = petgan.SimulateOptions(scanner=scanner, labels=bench.labels, list_mode=True, counts=1.5e6, duration_s=120)
+    heading("Head", "Map", "Motion corrected", "Total / true", "Error")
+    with TemporaryDirectory() as home:
+        for head, moves in (("still", ()), ("moving", ("4,-3,8,5,-4,3", "-5,2,-6,-3,6,-4"))):
+            scan = Path(home, head)
+            petgan.simulate("brain", scan, replace(still, rigid=moves))
+            truth = read_image(scan / "truth.nii.gz").values[5:-5, 64:-64, 64:-64]
+            for estimated, motion in [(False, False)] * bool(moves) + [(False, bool(moves)), (True, bool(moves))]:
+                mu_map = None if estimated else scan / "mu_map.nii.gz"
+                load = petgan.LoadOptions(norm=scan / "scan.n", mu_map=mu_map, mu_check=motion or not moves)
+                options = petgan.ReconstructOptions(matrix=128, load=load, correct=CorrectionOptions(motion, estimated))
+                image = petgan.reconstruct(scan / "scan.l", options).image.values[5:-5]
+                figures = image.sum() / truth.sum(), np.linalg.norm(image - truth) / np.linalg.norm(truth)
+                row(
+                    head,
+                    "estimated" if estimated else "true",
+                    "yes" if motion else "no",
+                    *(f"{x:.3f}" for x in figures),
+                )
 
 
 def frames(bench, _):
@@ -250,7 +276,7 @@ def figures(bench, out):
     draw(_simulated_columns(bench), out / "artefacts-figure-4.png")
 
 
-STUDIES = {study.__name__: study for study in (turns, given, frames, attenuation, cold, figures)}
+STUDIES = {study.__name__: study for study in (turns, given, frames, attenuation, cold, raw, figures)}
 
 
 def main():

@@ -20,11 +20,12 @@ from petgan.corrections import artefacts
 from petgan.corrections.attenuation import estimate_attenuation
 from petgan.corrections.motion import turn
 from petgan.corrections.motion.blind import find_turn
-from petgan.corrections.motion.moving import Moving
+from petgan.corrections.motion.moving import Moving, moved_map
 from petgan.corrections.rebinning import rebin
 from petgan.corrections.settings import CorrectionOptions, Turn, parse_turn
 from petgan.io.scans.stir import write_stir
 from petgan.operators.planar import SparseRows, project
+from petgan.operators.support import whole_field
 from petgan.recon.methods import Gan
 from petgan.recon.run import reconstruct
 from petgan.simulation.acquisition import Protocol
@@ -224,6 +225,21 @@ def test_frames_of_rates_count_by_their_length():
     (combined,) = correct(frames, MOTION, 0).frames
     assert combined.corrected.sum() == pytest.approx(2.5 * ball_lines().sum(), rel=0.01)
     assert combined.info.duration_s == 240
+
+
+def test_frames_of_counts_add_up():
+    infos = [ScanInfo(duration_s=60.0), ScanInfo(frame_start_s=60.0, duration_s=180.0)]
+    frames = [Sinogram(noisy(ball_lines() * info.duration_s, 3e6), DEEP, info) for info in infos]
+    (combined,) = correct(frames, MOTION, 0).frames
+    assert misfit(combined.corrected, frames[0].values + frames[1].values) < 1e-5
+
+
+def test_the_bed_stays_while_the_head_moves():
+    still, move = np.pad(ball_map().mu_per_mm, ((0, 0), (20, 20), (20, 20))), np.eye(4)
+    still[:, 105:107, 20:100], move[2, 3] = 0.02, 10
+    after = moved_map(AttenuationMap(still, 2.5), move, whole_field(DEEP), DEEP).mu_per_mm
+    assert after[:, 100:] == pytest.approx(still[:, 100:])
+    assert misfit(after[:, :100], np.roll(still[:, :100], 4, 2)) < 1e-3
 
 
 def test_detail_that_the_image_misses_is_rotated_back_too(monkeypatch):

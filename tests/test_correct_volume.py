@@ -39,13 +39,20 @@ def moved(tmp_path_factory):
 
 def reconstructed(scan, out, *options, iterations=2):
     """The image over the truth's level, and where its voxels lie."""
-    run("reconstruct", scan / "scan.l", *norm(scan), "-o", out, *QUICK, "--iterations", iterations, *options)
+    run(
+        "reconstruct",
+        scan / "scan.l",
+        "--norm",
+        scan / "scan.n",
+        "-o",
+        out,
+        *QUICK,
+        "--iterations",
+        iterations,
+        *options,
+    )
     image, lps = in_lps(out / "image.nii.gz")
     return image / record(scan / "simulation.json")["bq_per_ml"], lps
-
-
-def norm(scan):
-    return ()
 
 
 def spot_means(image, lps):
@@ -71,8 +78,8 @@ def test_a_moved_subject_comes_back_to_its_first_pose_with_its_map(moved, tmp_pa
     if "--align-frames" in more:
         image = image[..., 2:].mean(-1)
     near, far = sides(image, lps)
-    assert near == pytest.approx(far, rel=0.08)
-    assert spot_means(image, lps).mean() / ((near + far) / 2) == pytest.approx(8, rel=0.1)
+    assert facts["Units"] == "Bq/mL" and (near, far) == pytest.approx((1, 1), rel=0.08)
+    assert spot_means(image, lps).mean() == pytest.approx(8, rel=0.1)
 
 
 def test_a_given_move_within_one_frame_is_modelled_in_3d(moved, tmp_path):
@@ -83,14 +90,14 @@ def test_a_given_move_within_one_frame_is_modelled_in_3d(moved, tmp_path):
     assert spot_means(image, lps).mean() > 6.5 * sides(image, lps).mean()  # 4.5 if nothing is done
 
 
-def test_an_estimated_map_gives_the_attenuation_and_the_scatter_of_the_true_one(moved, tmp_path):
+def test_raw_data_reach_their_true_bq_per_ml_with_a_given_or_an_estimated_map(moved, tmp_path):
     scan, levels = tmp_path / "scan", []
     run("simulate", moved / "plain.nii", "-o", scan, *SCANNER, "--mu-map", moved / "mu.nii", "--counts", "150k")
     estimated = ("--correct", "attenuation", "--no-skull")
     for n, asked in enumerate((("--mu-map", moved / "mu.nii"), estimated, (*estimated, "--rebin", "ssrb"))):
         levels.append(sides(*reconstructed(scan, tmp_path / f"{n}", *asked)).mean())
         assert {"attenuation", "scatter"} < set(record(tmp_path / f"{n}/image.json")["CorrectionsApplied"])
-    assert levels[1:] == pytest.approx(levels[:1] * 2, rel=0.04)
+    assert levels == pytest.approx([1] * 3, rel=0.04)
 
 
 @pytest.mark.parametrize("dead_time", [False, True])
