@@ -135,7 +135,7 @@ def test_every_method_reconstructs_a_reorganised_file(reorganised, tmp_path, met
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda file: file.attrs.modify("version", 2), "Update petgan"),
+        (lambda file: file.attrs.modify("version", 3), "Update petgan"),
         (lambda file: file.attrs.pop("format"), "did not write"),
         (lambda file: file["stacks/0000_00"].attrs.modify("views", 57), "damaged"),
         (lambda file: file["stacks/0000_00"].attrs.modify("bins", 10**9), "outside the range"),

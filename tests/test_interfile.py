@@ -87,7 +87,7 @@ def test_a_damaged_header_is_understood_or_refused(clean_headers, data):
         ({"%compression": "on"}, "intfcompr"),
         ({"horizontal bed translation": "continuous"}, "continuously"),
         ({"!originating system": 9999}, "`ring_radius_mm`"),
-        ({"%SMS-MI header name space": "normalization header"}, "norm3d_00.a"),
+        ({"%SMS-MI header name space": "normalization header"}, "Give it as `norm`"),
         ({"!PET data type": "image"}, "image, not a sinogram"),
         ({"!type of data": "Tomographic"}, "SPECT"),
     ],

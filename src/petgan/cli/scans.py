@@ -12,7 +12,7 @@ from petgan.core.overrides import Overrides
 from petgan.io.scans.options import LoadOptions
 
 Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A header, its data file, list mode, .h5, .npy or .npz.")]
-_UNITS = {"_mm": "mm", "_s": "s", "_deg": "degrees", "_bq": "Bq"}
+_UNITS = {"_mm": "mm", "_s": "s", "_deg": "degrees", "_bq": "Bq", "_kg": "kg"}
 _CAPITALS = {"tof": "TOF", "fwhm": "FWHM", "lps": "LPS"}
 
 
@@ -49,7 +49,7 @@ def _print_summary(done: Any) -> None:
 
 @with_options
 def info(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A header, its data file, or an imported file.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A scan, a norm, an image or a DICOM folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     *,
     options: Overrides,
@@ -72,7 +72,7 @@ def import_(
     *,
     options: LoadOptions,
 ) -> None:
-    """Correct and rebin a scan once, into a file that every command reads."""
+    """Store a scan with its corrections in one compact file, which every command reads."""
     from petgan.workflows.convert import import_scan
 
     with progress("Importing") as advance:

@@ -78,7 +78,6 @@ class Counts:
     # The terms that come with the data, as in `ProjectionData`.
     factors: Mapping[str, Reader] = field(default_factory=dict)
     additive: Mapping[str, Additive] = field(default_factory=dict)
-    mu_map: AttenuationMap | None = None
     delayed_total: float | None = None  # where only the randoms that they gave are left
     thinned: Callable[[Thinning], Counts] | None = None  # prompts and delayeds alone; list mode is thinned when cut
     singles: Callable[[], Coordinates | None] = lambda: None  # each bucket's rate, per second
@@ -112,6 +111,8 @@ class Source:
     obstacles: tuple[str, ...] = ()  # why it cannot be reconstructed, with the remedies
     has_terms: bool = False  # whether `read` gives efficiencies too
     rescale: float = 1.0  # refers data that are corrected for decay to the start of their set
+    mu_map: Callable[[], AttenuationMap] | None = None  # of imported counts
+    scatter_correction: bool = True  # False if they were imported without
 
     def usable(self) -> Source:
         if self.obstacles:

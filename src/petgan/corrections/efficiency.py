@@ -1,4 +1,4 @@
-"""What raw counts show of the detector: gaps between blocks, ring pairs per plane, and the randoms."""
+"""What raw counts show of the detector: gaps between blocks, and ring pairs per plane."""
 
 from __future__ import annotations
 
@@ -9,9 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from petgan.core.geometry import Array, Coordinates
-from petgan.core.source import Delayeds
-
-_RANDOMS_COUNTS = 2500  # delayed counts behind each smoothed value: 2 % of noise
 
 
 def _block_places(views: int, bins: int, crystals: int, period: int) -> NDArray[np.intp]:
@@ -46,10 +43,13 @@ def _block_profile(pattern: np.ndarray, places: NDArray[np.intp], real: Array) -
     return profile if ((departure > 0.05) & (departure**2 * found > 50)).any() and departure.max() < 0.5 else real
 
 
-def block_efficiency(pattern: np.ndarray, crystals: int, period: int, normalised: bool, counts: bool) -> Array | None:
-    """Each bin's efficiency, if the data summed over planes show gaps. Which crystal is virtual is not assumed.
+def block_efficiency(
+    pattern: np.ndarray, crystals: int, period: int, normalised: bool, counts: bool
+) -> tuple[Array, Array] | None:
+    """The efficiencies of each bin and of a block's crystals, if the data summed over planes show gaps.
 
-    Normalisation has already made up for bins that are partly real; the wholly virtual ones remain.
+    Which crystal is virtual is not assumed. Normalisation has already made up for bins that are partly real; the
+    wholly virtual ones remain.
     """
     views, bins = pattern.shape
     if crystals % (2 * views) or crystals % period:
@@ -67,8 +67,9 @@ def block_efficiency(pattern: np.ndarray, crystals: int, period: int, normalised
         if depth > best_depth:
             best, best_depth, real = efficiency, depth, (np.arange(period) != virtual).astype(np.float32)
     if best is None or normalised or not counts:
-        return best
-    return _block_profile(pattern, places, real)[places].prod(0).mean(1)
+        return None if best is None else (best, real)
+    profile = _block_profile(pattern, places, real)
+    return profile[places].prod(0).mean(1), profile
 
 
 def _roughness(totals: Coordinates, pairs: Array, segments: Sequence[slice]) -> float:
@@ -89,26 +90,3 @@ def likeliest_pairs(totals: Coordinates, candidates: Sequence[Array], segments: 
     for index, value in enumerate(roughness):
         best = index if value < 0.6 * roughness[best] else best
     return best
-
-
-def _smoothed(counts: np.ndarray, efficiency: np.ndarray, sigma: float) -> np.ndarray:
-    """The Gaussian mean of the rate. Two small matrices cost far less than importing SciPy's filter."""
-    views, bins = (
-        np.exp(-0.5 * np.minimum(np.abs(i - i[:, None]) / sigma, 9) ** 2) for i in map(np.arange, counts.shape)
-    )
-    return views @ counts @ bins / np.maximum(views @ efficiency @ bins, 1e-12) * efficiency
-
-
-def smooth_randoms(delayeds: Delayeds, gaps: Array | None) -> tuple[Array, Array]:
-    """Randoms as each plane's total times one pattern of unit sum, which is smoothed only as far as its counts need.
-
-    A randoms rate is a product of two singles rates, so it parts well into an axial and a transaxial factor.
-    """
-    pattern, total = delayeds.pattern, delayeds.pattern.sum()
-    if total > 0:
-        sigma = math.sqrt(_RANDOMS_COUNTS / pattern.mean() / (4 * math.pi))
-        if sigma > 0.3:
-            efficiency = np.ones(pattern.shape) if gaps is None else gaps
-            pattern = _smoothed(pattern, efficiency, min(sigma, min(pattern.shape) / 8))
-        pattern = pattern / max(pattern.sum(), 1e-30)
-    return delayeds.per_plane.astype(np.float32)[:, None, None], pattern.astype(np.float32)

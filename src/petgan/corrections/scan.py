@@ -17,6 +17,7 @@ from petgan.core.segments import Layout, Reader
 from petgan.core.sinogram import Correction, Sinogram, Statistics, noted
 from petgan.core.source import Counts, ScanFile, Source, Sources, Thinning
 from petgan.corrections import mu_map, rebinning, terms, timing
+from petgan.corrections.injection import with_injection
 from petgan.corrections.mu_map import PlacedMap
 from petgan.corrections.normalisation import Normalisation
 from petgan.corrections.survey import Survey, survey
@@ -40,7 +41,7 @@ def _read(source: Source, layout: Layout) -> Counts:
 
 
 def _factors(
-    source: Source, layout: Layout, found: Survey, norm: Term | None, acf: Term | None, placed: PlacedMap | None
+    source: Source, layout: Layout, found: Survey, norm: Term | None, acf: Term | None, placed: AttenuationMap | None
 ) -> dict[str, Reader]:
     """Those of one bed, which its frames share."""
     factors: dict[str, Reader] = {}
@@ -71,6 +72,10 @@ class Scan:
         source, files, counts = self._open(self.reference, 0)
         self._survey = survey(source, counts, options, bool(components) or "norm" in files)
         self._norm = Normalisation(components, counts.layout, source.scanner) if components else None
+        self.scatter_correction = options.scatter_correction and source.scatter_correction
+        self.layout = counts.layout if options.tof else replace(counts.layout, tof=None)
+        counted = self._survey.statistics == Statistics.POISSON
+        self.needs_volume = counted and (self.layout.is_3d or bool(self.layout.tof))
         self.count_size = self._survey.count_size
         self._conventions: Conventions | None = None
         self._simulators: dict[AttenuationMap | None, SingleScatter] = {}  # of the last map
@@ -93,8 +98,10 @@ class Scan:
         """That of the first bed."""
         return self._placed(0)
 
-    def _placed(self, bed: int) -> PlacedMap | None:
+    def _placed(self, bed: int) -> AttenuationMap | None:
         source, options = self._sources[0][bed], self._options
+        if source.mu_map:
+            return source.mu_map()
         where = source.layout.geometry, source.info
         return self._place(options.mu_map, *where, options.mu_scale, options.mu_shift_mm) if options.mu_map else None
 
@@ -126,7 +133,7 @@ class Scan:
             from petgan.corrections.map_check import check  # SciPy is slow to import
 
             data = noted(data, *check(data.mu_map, data))
-        wanted = self._options.scatter_correction and Correction.SCATTER not in data.info.corrections
+        wanted = self.scatter_correction and Correction.SCATTER not in data.info.corrections
         if not (data.needs_volume or (wanted and data.mu_map)):
             return data
         from petgan.corrections import scatter
@@ -166,9 +173,9 @@ class Scan:
                 notes += (remark,)
         additive = terms.from_files(files, layout, factors.get(Correction.NORMALISATION), source.kept)
         if counts.delayeds and Correction.RANDOMS not in done:
-            additive[Correction.RANDOMS] = terms.from_delayeds(counts, found.gaps)
-            notes, done = (*notes, "Randoms come from the smoothed delayed counts."), done | {Correction.RANDOMS}
-        if placed:
+            additive[Correction.RANDOMS], remark = terms.from_delayeds(source, layout, counts.delayeds(), found)
+            notes, done = (*notes, remark), done | {Correction.RANDOMS}
+        if isinstance(placed, PlacedMap):
             notes, done = notes + placed.notes, done | {Correction.ATTENUATION}
         statistics = counts.statistics or found.statistics
         data = ProjectionData(
@@ -208,6 +215,7 @@ def open_scan(path: str | Path, options: LoadOptions | None = None, progress: Pr
     sources = file.describe(options)
     if options.mu_map and sources[0][0].info.lacks_gantry_offset and not sources[0][0].imported:
         sources = file.describe(replace(options, gantry_offset_mm=mu_map.stated_gantry_offset_mm(options.mu_map)))
+    sources = replace(sources, listed=[with_injection(source, options) for source in sources.listed])
     for source in sources.listed:
         terms.check_once(source, options)
     if options.e7_folder and not file.cut:

@@ -30,6 +30,7 @@ class Survey:
     statistics: Statistics
     count_size: float | None  # what one count adds to a bin, if the data are whole counts on some scale
     gaps: Array | None  # (views, bins)
+    block: Array | None  # the same for the crystals across a block
     pairs: Reader | None  # in the source's own segments
     notes: tuple[str, ...]
     fore: bool
@@ -124,13 +125,14 @@ def survey(source: Source, counts: Counts, options: LoadOptions, has_norm: bool)
     positive = source.listmode or direct.min() >= 0 or _strays_only(direct < 0, direct)
     raw = Statistics.POISSON if positive and source.info.corrections <= _SCALES else Statistics.PRECORRECTED
     count_size = 1.0 if source.listmode else _count_size(direct)
-    gaps, pairs, fore, notes = None, None, False, []
+    gaps, block, pairs, fore, notes = None, None, None, False, []
     summing = [f"{counts.blocks} TOF bins are summed."] * (counts.blocks > 1)
     if scanner and scanner.gap_period and layout.geometry.arc_radius_mm and not source.has_terms:
         normalised = Correction.NORMALISATION in source.info.corrections
         poisson = bool(count_size and positive)
         pattern = (direct if poisson else np.abs(direct)).sum(0) / np.float32(count_size or 1)
-        gaps = efficiency.block_efficiency(pattern, scanner.crystals, scanner.gap_period, normalised, poisson)
+        found = efficiency.block_efficiency(pattern, scanner.crystals, scanner.gap_period, normalised, poisson)
+        gaps, block = found or (None, None)
         notes += ["The gaps between detector blocks are modelled."] * (gaps is not None and not has_norm)
     if options.ring_pairs or (options.ring_pairs is None and source.plane_sums != PlaneSums.EVEN and not has_norm):
         pairs, note = _ring_pairs(source, counts, bool(count_size), bool(options.ring_pairs))
@@ -141,4 +143,6 @@ def survey(source: Source, counts: Counts, options: LoadOptions, has_norm: bool)
     count_size, dispersion = count_size if positive else None, 1.0
     if not count_size and positive and (layout.is_3d or layout.tof) and (level := float(direct.mean(dtype=np.float64))):
         dispersion = level * max(float(np.square(view_ripple(direct / np.float32(level))).mean()), _LEAST_DISPERSION)
-    return Survey(counts.statistics or raw, count_size, gaps, pairs, tuple(notes), fore, tuple(summing), dispersion)
+    return Survey(
+        counts.statistics or raw, count_size, gaps, block, pairs, tuple(notes), fore, tuple(summing), dispersion
+    )

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from petgan.core.data import BACKGROUND, Additive, Product, Summable, Uniform, direct_sum
+from petgan.core.data import BACKGROUND, Additive, Product, Uniform, direct_sum
 from petgan.core.dead_bins import reciprocal
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, SinogramGeometry
 from petgan.core.segments import Layout, Reader, Segment, ones
 from petgan.core.sinogram import Correction, Statistics, noted
-from petgan.core.source import Counts, PlaneSums, Source, Sources, Thinning
-from petgan.corrections.efficiency import smooth_randoms
+from petgan.core.source import Counts, Delayeds, PlaneSums, Source, Sources, Thinning
+from petgan.corrections import randoms
 from petgan.corrections.rebinning import tilted
 from petgan.corrections.survey import Survey
 from petgan.io.scans.blocks import NOT_COUNTS
@@ -239,21 +239,16 @@ def _in_tof_bin(term: Term, layout: Layout) -> Callable[[int], Array] | None:
     return lambda index: direct_sum(term.layout, term.counts.tof_bins[stored[index]])
 
 
-def from_delayeds(counts: Counts, gaps: Array | None) -> Additive:
-    """Randoms are even over the TOF bins."""
-    assert counts.delayeds
-    layout, delayeds = counts.layout, counts.delayeds
-    smooth = cache(lambda: smooth_randoms(delayeds(), gaps))
-
-    def totals(segment: Segment) -> Array:
-        return smooth()[0][layout.stored(segment)]
-
-    return Additive(Summable(lambda s: totals(s) * smooth()[1], lambda: direct_sum(layout, totals) * smooth()[1]))
+def from_delayeds(source: Source, layout: Layout, delayeds: Delayeds, found: Survey) -> tuple[Additive, str]:
+    """The randoms, which are even over the TOF bins, and a note."""
+    if fitted := randoms.from_singles(layout, delayeds, source.scanner, found.block):
+        return fitted, "Randoms come from crystal singles, fitted to the delayed counts."
+    return randoms.smoothed(layout, delayeds, found.gaps), "Randoms come from the smoothed delayed counts."
 
 
 def thinned(source: Source, thinning: Thinning) -> Source:
     """A sinogram with part of its counts. The terms that come with it follow."""
-    if Correction.RANDOMS in source.info.corrections and not source.has_terms:
+    if Correction.RANDOMS in source.info.corrections and not source.imported:
         raise PetganError(f"{source.path}: {NOT_COUNTS}")
 
     def read(target: Layout) -> Counts:

@@ -1,30 +1,34 @@
-"""`petgan import` and `petgan reorganise`: a scan, corrected and rebinned, in a file that every command reads."""
+"""`petgan import` and `petgan reorganise`: a scan and its corrections in a file that every command reads."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from petgan import __version__
+from petgan.core.data import ProjectionData
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
 from petgan.core.sinogram import Sinogram, Totals, missing, noted
-from petgan.corrections.scan import LoadOptions, Scan, input_files, load_scan
+from petgan.corrections.scan import LoadOptions, Rebinning, Scan, input_files, open_scan
 from petgan.io.atomic import output_file
 from petgan.io.scans import hdf5
 from petgan.io.scans.stir import write_stir
 from petgan.operators.reorganisation import reorganise as reorganise_stack
 
 _HDF5 = (".h5", ".hdf5")
+Bed = TypeVar("Bed", Sinogram, ProjectionData)
 
 
 @dataclass(frozen=True)
 class Converted:
-    """What was written. `shape` is one stack's; `prompts` and `delayeds` are the input's totals."""
+    """What was written. `shape` is one bed's; `prompts` and `delayeds` are the input's totals."""
 
     files: tuple[Path, ...]
     frames: int
@@ -59,29 +63,40 @@ def _nameless(record: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Pass:
-    """One reading of a scan, stack by stack, with its progress and summary."""
+    """One reading of a scan, bed by bed, with its progress and summary."""
 
     def __init__(self, path: Path, options: LoadOptions, progress: Progress | None) -> None:
         self._progress = progress or (lambda fraction: None)
-        self.scan = load_scan(path, options, lambda fraction: self._progress(fraction / 2))
-        self.typical = self.scan[self.scan.reference]
+        self.scan = open_scan(path, options, lambda fraction: self._progress(fraction / 2))
         self._notes: dict[str, None] = {}
         self._totals: list[Totals] = []
 
-    def __iter__(self) -> Iterator[tuple[int, int, Sinogram]]:
-        for frame, beds in enumerate(self.scan):
-            for bed, stack in enumerate(beds):
-                self._notes |= dict.fromkeys(stack.info.notes)
-                self._totals += filter(None, [stack.totals])
-                yield frame, bed, stack
-            self._progress(0.5 + (frame + 1) / len(self.scan) / 2)
+    def _each(self, read: Callable[[int, int], Bed]) -> Iterator[tuple[int, int, Bed]]:
+        for frame, bed in product(range(len(self.scan)), range(self.scan.beds)):
+            data = read(frame, bed)
+            if (frame, bed) == (self.scan.reference, 0):
+                self._info = data.info
+            self._notes |= dict.fromkeys(data.info.notes)
+            self._totals += filter(None, [data.totals() if callable(data.totals) else data.totals])
+            yield frame, bed, data
+            self._progress(0.5 + (frame + (bed + 1) / self.scan.beds) / len(self.scan) / 2)
+
+    def stacks(self) -> Iterator[tuple[int, int, Sinogram]]:
+        return self._each(lambda frame, bed: self.scan[frame][bed])
+
+    def counts(self) -> Iterator[tuple[int, int, ProjectionData]]:
+        """Their scatter is simulated from the stored map whenever they are read. A fault in that must show now."""
+        yield from self._each(partial(self.scan.data, bare=True))
+        for bed in range(self.scan.beds if self.scan.mu_map else 0):
+            self._info = self.scan.data(self.scan.reference, bed).info
+            self._notes = dict.fromkeys(self._info.notes)
 
     def summary(self, files: tuple[Path, ...], shape: tuple[int, ...]) -> Converted:
-        totals, info = self._totals, self.typical[0].info
+        totals, info = self._totals, self._info
         delayeds = [total.delayeds for total in totals if total.delayeds is not None]
         counts = sum(total.prompts for total in totals), sum(delayeds) if delayeds else None
         corrections = tuple(sorted(map(str, info.corrections))), tuple(missing(info))
-        return Converted(files, len(self.scan), len(self.typical), shape, *counts, *corrections, tuple(self._notes))
+        return Converted(files, len(self.scan), self.scan.beds, shape, *counts, *corrections, tuple(self._notes))
 
 
 def _without_gaps(stack: Sinogram) -> Sinogram:
@@ -101,16 +116,23 @@ def import_scan(
     if output.suffix.lower() not in (*_HDF5, ".hs"):
         raise PetganError(f"{output}: the name tells the format. End it in .h5, or in .hs for STIR.")
     with output_file(output, overwrite, inputs=input_files(path, options)) as staged:
-        stacks = _Pass(path, options, progress)
+        reading = _Pass(path, options, progress)
+        scan, layout = reading.scan, reading.scan.layout
         if output.suffix.lower() == ".hs":
-            if len(stacks.typical) > 1:
+            if scan.beds > 1:
                 raise PetganError(f"{path}: STIR's format holds one bed. Import each subheader, or write .h5.")
-            write_stir(staged, (_without_gaps(stack) for _, _, stack in stacks))
-            return stacks.summary((output, output.with_suffix(".s")), stacks.typical[0].geometry.shape)
-        with hdf5.writer(staged, stacks.scan.gated, _provenance(stacks.scan, options, "import")) as file:
-            for frame, bed, stack in stacks:
-                file.add(frame, bed, stack)
-    return stacks.summary((output,), stacks.typical[0].geometry.shape)
+            write_stir(staged, (_without_gaps(stack) for _, _, stack in reading.stacks()))
+            return reading.summary((output, output.with_suffix(".s")), layout.geometry.shape)
+        shape: tuple[int, ...] = layout.geometry.shape
+        with hdf5.writer(staged, scan.gated, _provenance(scan, options, "import")) as file:
+            if scan.needs_volume and options.rebinning in (Rebinning.AUTO, Rebinning.NONE):
+                shape = (*([len(layout.tof.centres_mm)] if layout.tof else []), layout.planes, *shape[1:])
+                for frame, bed, data in reading.counts():
+                    file.add_counts(frame, bed, data, scan.scatter_correction)
+            else:
+                for frame, bed, stack in reading.stacks():
+                    file.add(frame, bed, stack)
+    return reading.summary((output,), shape)
 
 
 def reorganise_scan(
@@ -130,7 +152,7 @@ def reorganise_scan(
     with output_file(output, overwrite, inputs=input_files(path, options)) as staged:
         stacks = _Pass(path, options, progress)
         with hdf5.writer(staged, stacks.scan.gated, _provenance(stacks.scan, options, "reorganise")) as file:
-            for frame, bed, stack in stacks:
+            for frame, bed, stack in stacks.stacks():
                 values = fill_gaps(stack)
                 square = reorganise_stack(values, stack.geometry)
                 note = f"Reorganised to 256 x 256 over {2 * square.half_width_mm:.0f} mm."

@@ -151,8 +151,7 @@ class Blocks:
                     counts = flat[at].astype(np.float32) * np.float32(self.scale)
                     check_values(self.path, counts)
                     edges = np.arange(len(flat) // size + 1) * size
-                    at += np.repeat(starts[first : first + step] - edges[:-1], np.diff(np.searchsorted(at, edges)))
-                    yield Events(at, counts)
+                    yield Events(moved(at, edges, starts[first : first + step])[0], counts)
 
     def counts(self, target: Layout, delayeds: Blocks | None = None) -> Counts:
         if target.tof and len(target.tof.centres_mm) != len(self.parts):
@@ -167,6 +166,14 @@ class Blocks:
             tuple(self.layout.summed(replace(self, parts=(part,)), target) for part in self.parts),
             thinned=lambda how: self._thinned(how).counts(target, delayeds and delayeds._thinned(how, True)),
         )
+
+
+def moved(events: np.ndarray, edges: np.ndarray, homes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted events, with those between each pair of `edges` moved to start at its home, and how many those are."""
+    per_plane = np.diff(np.searchsorted(events, edges))
+    addresses = np.repeat((homes - edges[:-1]).astype(events.dtype), per_plane)  # an unsigned sum wraps round
+    addresses += events
+    return addresses, per_plane
 
 
 def listed_counts(path: Path, target: Layout, events: Callable[[Layout], Iterator[Events]]) -> Counts:

@@ -16,6 +16,10 @@ _HEADER_TAGS = (0x00291010, 0x00291110)
 _DATA_TAG = 0x7FE11010
 
 
+class DicomImageError(PetganError):
+    """A DICOM file that wraps no raw data."""
+
+
 def wrapper_of(path: Path) -> Path | None:
     """The DICOM wrapper that `path` is, or that goes with the `.bf` file `path`."""
     if not path.is_file():
@@ -58,7 +62,7 @@ def read_wrapped(path: Path) -> Header:
     texts = [text.encode() if isinstance(text, str) else text for text in texts if isinstance(text, str | bytes)]
     text = next((text for text in texts if b":=" in text and not text.startswith(b"SV10")), None)
     if text is None:
-        raise PetganError(
+        raise DicomImageError(
             f"{path}: this DICOM file is an image, not Siemens raw data. Export the sinogram or list mode."
         )
     header = parse_header(text.decode(errors="replace"), path)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import zlib
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, fields, replace
 from functools import partial, reduce
@@ -14,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from petgan.core.data import BACKGROUND, Additive
+from petgan.core.data import BACKGROUND, Additive, ProjectionData
 from petgan.core.dead_bins import reciprocal
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, SinogramGeometry
@@ -25,9 +23,10 @@ from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.core.source import Counts, ScanFile, Source, Sources
 from petgan.io.scans import keys as scan_keys
 from petgan.io.scans.blocks import Blocks, check_sizes, check_values
+from petgan.io.scans.hdf5_arrays import FORMAT, VERSION, member, opened, store
+from petgan.io.scans.hdf5_counts import CountsReader, CountsWriter
 from petgan.operators.reorganisation import Reorganised, fold, folded_geometry
 
-FORMAT, VERSION = "petgan sinogram", 1
 _TERMS = ("multiplier", "background")
 _PER_PLANE = "_per_plane"
 Record = TypeVar("Record")
@@ -49,12 +48,6 @@ def _attributes(geometry: SinogramGeometry, info: ScanInfo) -> dict[str, Any]:
     return values | {"corrections": json.dumps(sorted(info.corrections)), "notes": json.dumps(info.notes)}
 
 
-def _deflated(plane: Array) -> bytes:
-    """What HDF5's shuffle and gzip filters would store. Coding only runs is faster, and suits sinograms."""
-    packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
-    return packer.compress(plane.ravel().view(np.uint8).reshape(-1, 4).T.tobytes()) + packer.flush()
-
-
 def _factors(values: Array) -> tuple[Array, Array] | None:
     """One pattern and a factor for each plane, if their product is the array. Raw scans' terms mostly are."""
     totals = values.sum((1, 2), dtype=np.float64, keepdims=True)
@@ -71,23 +64,16 @@ def _store(group: Any, name: str, array: Array) -> None:
     values = np.asarray(array, "<f4").reshape((1,) * (3 - np.ndim(array)) + np.shape(array))
     if name in _TERMS and (factors := _factors(values)):
         values, group[name + _PER_PLANE] = factors
-    if values[0].size == 1:
-        group[name] = values
-        return
-    chunks = (1, *values.shape[1:])
-    dataset = group.create_dataset(name, values.shape, "<f4", chunks=chunks, compression="gzip", shuffle=True)
-    with ThreadPoolExecutor(4) as pool:
-        for index, packed in enumerate(pool.map(_deflated, values)):
-            dataset.id.write_direct_chunk((index, 0, 0), packed)
+    store(group, name, values)
 
 
 class Writer:
     """Takes one stack at a time, so that a long scan need not fit in memory."""
 
     def __init__(self, file: Any) -> None:
-        self._file = file
+        self._file, self._counts = file, CountsWriter(file)
 
-    def _group(self, frame: int, bed: int, arrays: Mapping[str, Array | None], attributes: Mapping[str, Any]) -> None:
+    def _group(self, frame: int, bed: int, arrays: Mapping[str, Array | None], attributes: Mapping[str, Any]) -> Any:
         group = self._file.create_group(f"stacks/{frame:04d}_{bed:02d}")
         group.attrs.update(
             {name: value for name, value in attributes.items() if value is not None}, frame=frame, bed=bed
@@ -95,8 +81,12 @@ class Writer:
         for name, values in arrays.items():
             if values is not None:
                 _store(group, name, values)
-        if "sinogram" not in self._file:
+        if "sinogram" in group and "sinogram" not in self._file:
             self._file["sinogram"] = group["sinogram"]
+        return group
+
+    def add_counts(self, frame: int, bed: int, data: ProjectionData, scatter_correction: bool) -> None:
+        self._counts.add(self._group(frame, bed, {}, _attributes(data.geometry, data.info)), data, scatter_correction)
 
     def add(self, frame: int, bed: int, stack: Sinogram) -> None:
         arrays = {"sinogram": stack.values, "multiplier": stack.multiplier, "background": stack.background}
@@ -118,39 +108,14 @@ def writer(path: Path, gated: bool, provenance: Mapping[str, Any]) -> Iterator[W
         yield Writer(file)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    import h5py
-
-    try:
-        with h5py.File(path, "r") as file:
-            if str(file.attrs.get("format")) != FORMAT:
-                raise PetganError(f"{path}: petgan did not write this HDF5 file. Save the array as .npy and import it.")
-            if file.attrs["version"] != VERSION:
-                raise PetganError(f"{path}: its format is version {file.attrs['version']}. Update petgan.")
-            yield file
-    except (OSError, KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise PetganError(f"{path}: this HDF5 file is damaged ({error}). Import the scan again.") from None
-
-
-def _member(group: Any, name: str) -> Any:
-    """Only what lies in this file: links and external storage could bring in any other."""
-    import h5py
-
-    member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
-    if member is None or getattr(member, "external", None) or getattr(member, "is_virtual", False):
-        raise KeyError(f"'{name}' is not stored in it")
-    return member
-
-
 def _array(path: Path, key: str, name: str, shape: tuple[int, ...]) -> Array | None:
-    with _opened(path) as file:
-        group = _member(_member(file, "stacks"), key)
+    with opened(path) as file:
+        group = member(file, "stacks", key)
         if name in _TERMS and name not in group:
             return None
-        factors = [_member(group, name)]
+        factors = [member(group, name)]
         if name in _TERMS and name + _PER_PLANE in group:
-            factors.append(_member(group, name + _PER_PLANE))
+            factors.append(member(group, name + _PER_PLANE))
         shapes = [factor.shape for factor in factors]
         if (np.broadcast_shapes(*shapes, shape) if name in _TERMS else shapes[0]) != shape:
             raise ValueError(f"'{name}' has the shape {shapes[0]}")
@@ -196,13 +161,15 @@ def _info(attributes: Mapping[str, Any], overrides: Overrides) -> ScanInfo:
     return replace(info, patient_position=position, corrections=corrections)
 
 
-def _source(path: Path, key: str, group: Any, overrides: Overrides) -> Source:
+def _source(path: Path, key: str, group: Any, overrides: Overrides, counts: CountsReader) -> Source:
     attributes = dict(group.attrs)
     stored = geometry = _geometry(path, attributes)
+    if "counts" in attributes:
+        return counts.source(key, attributes["counts"], geometry, _info(attributes, overrides))
     scale, shape = None, stored.shape
     if "half_width_mm" in attributes:
         scale = astuple(_record(_Scale, attributes))
-        size = _member(group, "sinogram").shape[-1]
+        size = member(group, "sinogram").shape[-1]
         geometry, shape = folded_geometry(stored, scale[0], size), (stored.planes, size, size)
         check_sizes(path, *shape)
         check_sizes(path, *geometry.shape)
@@ -235,19 +202,19 @@ def _describe(path: Path, overrides: Overrides) -> Sources:
         raise PetganError(f"{path}: its geometry was settled on import. Give geometry options to petgan import.")
     listed: list[Source] = []
     frames: dict[int, list[int]] = {}
-    with _opened(path) as file:
-        stacks = _member(file, "stacks")
+    with opened(path) as file:
+        stacks, counts = member(file, "stacks"), CountsReader(path)
         for key in sorted(stacks):
-            group = _member(stacks, key)
+            group = member(stacks, key)
             frames.setdefault(int(group.attrs["frame"]), []).append(len(listed))
-            listed.append(_source(path, key, group, overrides))
+            listed.append(_source(path, key, group, overrides, counts))
         if len({len(beds) for beds in frames.values()}) != 1:
             raise ValueError("stacks are missing")
         return Sources(listed, [frames[index] for index in sorted(frames)], bool(file.attrs["gated"]))
 
 
 def provenance(path: Path) -> dict[str, Any]:
-    with _opened(path) as file:
+    with opened(path) as file:
         return dict(json.loads(file.attrs["provenance"]))
 
 

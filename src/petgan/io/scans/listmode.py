@@ -21,12 +21,13 @@ from petgan.core.segments import Layout
 from petgan.core.sinogram import noted
 from petgan.core.source import Counts, Delayeds, Source, Thinning
 from petgan.io.interfile import Header, Payload
-from petgan.io.scans.blocks import listed_counts
+from petgan.io.scans.blocks import listed_counts, moved
 from petgan.io.scans.frames import parse_frames
 
 _WORD = np.dtype("<u4")
 _PROMPT, _TAG = 1 << 30, 1 << 31  # top bits 00 delayed, 01 prompt, 100 time, 101 singles; other tags are skipped
 _RATE_BITS, _BUCKETS = 19, 1 << 10  # of a singles tag
+_REAL_BUCKETS = 768  # higher numbers mark tallies of lost events
 _POLLING_MS = 2000  # every bucket reports this often
 _CHUNK_WORDS = 1 << 21
 _KEPT_WORDS = 1 << 26  # a frame of up to 256 MiB is read once, and kept
@@ -116,14 +117,6 @@ def _sorted_chunks(stream: Stream, words: range, thinning: Thinning) -> Iterator
         yield from (last.result() for last in pending)
 
 
-def _moved(events: NDArray[np.uint32], edges: NDArray[np.uint32], homes: NDArray) -> tuple[NDArray, NDArray]:
-    """Sorted events, with those between each pair of `edges` moved to start at its home, and how many those are."""
-    per_plane = np.diff(np.searchsorted(events, edges))
-    addresses = np.repeat((homes - edges[:-1]).astype(np.uint32), per_plane)  # the sum wraps round to its home
-    addresses += events
-    return addresses, per_plane
-
-
 @dataclass(eq=False)
 class _Frame:
     """A stretch of list mode. Sorting a chunk parts delayeds, prompts and tags, and groups the planes."""
@@ -165,7 +158,7 @@ class _Frame:
                 )
             if np.searchsorted(chunk, np.uint32(1)) > _LEAST_BLANK + 20 * delayed_end / (layout.planes * self._size):
                 raise PetganError(f"{self.stream.payload.path}: a stretch of it is blank. Copy the list mode again.")
-            addresses, found = _moved(chunk[:delayed_end], edges, np.zeros_like(per_plane))
+            addresses, found = moved(chunk[:delayed_end], edges, np.zeros_like(per_plane))
             addresses = addresses.astype(np.intp)
             np.add.at(pattern, addresses, 1)
             per_plane += found
@@ -188,7 +181,7 @@ class _Frame:
         planes = layout.plane_map(target)[index % layout.planes]
         planes += index // layout.planes * target.planes if target.tof else 0
         for words in self._prompts():
-            yield Events(_moved(words, self._edges[: self._timed + 1] + _PROMPT, planes * self._size)[0])
+            yield Events(moved(words, self._edges[: self._timed + 1] + _PROMPT, planes * self._size)[0])
 
     def _read_once(self) -> None:
         if self._delayeds is None:
@@ -208,7 +201,7 @@ class _Frame:
             near = range(stream.position(start_ms - _POLLING_MS), stream.position(stop_ms + _POLLING_MS))
             chunks = (stream.words(start, min(start + _CHUNK_WORDS, near.stop)) for start in near[::_CHUNK_WORDS])
             reports = sum(map(_singles, chunks), np.zeros_like(reports))
-        if not len(heard := np.flatnonzero(reports[1])):
+        if not len(heard := np.flatnonzero(reports[1, : stream.buckets or _REAL_BUCKETS])):
             return None
         means = reports[0, heard] / reports[1, heard] * stream.singles_scale
         rates = np.full(max(stream.buckets, heard[-1] + 1), means.mean())

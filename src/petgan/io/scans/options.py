@@ -12,6 +12,7 @@ from petgan.core.options import option
 from petgan.core.overrides import Overrides
 
 _fix, _frame = partial(option, None, panel="Corrections"), partial(option, panel="Frames and rebinning")
+_dosing = partial(option, None, panel="Patient and study")
 
 
 class Rebinning(StrEnum):
@@ -52,6 +53,10 @@ class LoadOptions(Overrides):
     keep_rest: bool = _frame(False, "--keep-rest", "Take the events that --keep would leave out.")
     rebinning: Rebinning = _frame(Rebinning.AUTO, "--rebin", "auto: none if the data are counts, but for fbp.")
     tof: bool = _frame(True, "--tof/--no-tof", "Use the time of flight, if the data have it.")
+    dose_mbq: float | None = _dosing("--dose", "The activity at injection, for SUV.", "MBQ", positive=True, high=1e5)
+    uptake_min: float | None = _dosing("--uptake", "From injection to the scan's start.", "MINUTES", low=-10, high=1e5)
+    injection_time: str | None = _dosing("--injection-time", "On the header's clock, or as 09:30+01:00.", "HH:MM")
+    scan_start: str | None = _dosing("--scan-start", "yyyy-mm-dd hh:mm:ss, if the header lacks it.", "TIME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,6 +67,8 @@ class LoadOptions(Overrides):
             raise PetganError("`scatter_correction=False` contradicts `scatter` and `background`. Give one of them.")
         if not self.mu_map and (self.mu_scale or self.mu_shift_mm):
             raise PetganError("`mu_scale` and `mu_shift_mm` need a map. Give `mu_map`, or leave them out.")
+        if self.injection_time and self.uptake_min is not None:
+            raise PetganError("`injection_time` and `uptake_min` say the same. Give one of them.")
         if self.keep_rest and self.keep == 1:
             raise PetganError("`keep_rest`: no events are left out. Give `keep` a fraction below 1.")
         if self.acf and self.mu_map:

@@ -13,6 +13,7 @@ from petgan.core.overrides import AS_STORED, Overrides
 from petgan.core.sinogram import missing
 from petgan.core.source import NoScanError, ScanFile, Source, Sources
 from petgan.io.scans import arrays, hdf5, interfile_scans
+from petgan.io.scans.containers import DicomImageError
 
 _READERS = (arrays, hdf5, interfile_scans)
 INFO_VERSION = 1
@@ -81,13 +82,20 @@ def _of_sources(sources: Sources) -> Facts:
 
 def describe_file(path: str | Path, overrides: Overrides = AS_STORED) -> Facts:
     """Plain values, fit for JSON. `obstacles` says what would stop `reconstruct`; None means unknown."""
-    file = identify(path)
-    facts = {"version": INFO_VERSION, "file": str(path), "kind": file.kind}
-    always = dict.fromkeys(("scanner", "views", "bins", "planes", "tof_bins", "arc_corrected"))
+    facts: Facts = {"version": INFO_VERSION, "file": str(path), "kind": None}
+    facts |= dict.fromkeys(("scanner", "views", "bins", "planes", "tof_bins", "arc_corrected"))
+    try:
+        file = None if Path(path).is_dir() else identify(path)
+    except DicomImageError:
+        file = None
+    if file is None:
+        from petgan.io.images.info import describe_dicom
+
+        return facts | {"notes": []} | describe_dicom(Path(path))
     try:
         described = _of_sources(file.describe(overrides))
     except NoScanError as error:
         described = {"obstacles": [str(error).removeprefix(f"{file.files[0]}: ")]}
     own = file.facts()
     remarks = {name: [*described.get(name, ()), *own.get(name, ())] for name in ("notes", "obstacles")}
-    return facts | always | described | own | remarks
+    return facts | {"kind": file.kind} | described | own | remarks
