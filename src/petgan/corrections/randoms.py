@@ -25,6 +25,7 @@ _COLUMN_SPREAD, _CRYSTAL_SPREAD = 0.02, 0.07  # the priors' relative deviations
 _SIGNIFICANT, _LIKELY = 4.0, 2.5  # standard errors
 _NEGLIGIBLE = 0.01  # a relative deviation that is not worth modelling
 _RING_ROUNDS, _ROUNDS = 100, 6
+_FELT = 0.02  # of a fan's Poisson variance: single crystals that add less are not worth an expansion
 _COLUMN_STEP = 0.65  # opposite columns move together, so a whole step would overshoot
 _MOST_MISFIT = 0.04  # of the pattern, as a relative deviation
 
@@ -66,7 +67,8 @@ def _of_rings(totals: np.ndarray, planes: Indices, scanner: Scanner) -> tuple[np
             break
     variance, singles, fitted = min(fits, key=lambda fit: fit[0])
     mean = np.maximum(fitted, totals)
-    return singles, fitted + (totals - fitted) * (variance * mean / (variance * mean + 1))
+    fitted = fitted + (totals - fitted) * (variance * mean / (variance * mean + 1))
+    return singles, fitted * (totals.sum() / fitted.sum())
 
 
 def _of_columns(layout: Layout, pattern: np.ndarray, scanner: Scanner, block: Array | None) -> tuple[Array, Array]:
@@ -123,7 +125,7 @@ def _departures(layout: Layout, found: Array, of_pairs: np.ndarray, of_lines: Ar
     blocks = crystals // count // scanner.block_rings * count + crystals % count // (scanner.gap_period or 1)
     blocks = np.unique(blocks, return_inverse=True)[1].reshape(crystals.shape)
     departures = _refined(even, blocks, fans, 1)
-    if _unexplained(found, forward(departures)):
+    if _unexplained(found, forward(departures)) * found.mean() > _FELT:
         departures = _refined(departures, crystals, fans, 1, _CRYSTAL_SPREAD)
     return None if departures is even else departures.astype(np.float32)
 
