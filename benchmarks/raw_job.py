@@ -37,16 +37,14 @@ def iterations(name, folder, library, repeats):
 
     import petgan
     from petgan.core.geometry import Grid
-    from petgan.core.sinogram import Sinogram
     from petgan.operators.base import boxed
     from petgan.recon.em import iterate
-    from petgan.recon.grid import lattice_for
-    from petgan.recon.volume import VolumeModel, support_of, system_for
+    from petgan.recon.volume import VolumeModel, lattice_of, system_for
 
     options = petgan.LoadOptions(norm=folder / "scan.n", mu_map=folder / "mu_map.nii.gz")
     data = petgan.open_scan(folder / "scan.l", options).data()
     layout, geometry = data.layout, data.geometry
-    lattice = lattice_for(Sinogram(np.zeros(geometry.shape, "f4"), geometry), Grid(256, 2.0), support_of(data))
+    lattice = lattice_of(data, Grid(256, 2.0))
     model, system = VolumeModel(data, lattice, 14, 4.4), system_for(layout, lattice, 14, "cpu")
     image, ours = model.start_image(), []
     for _ in range(repeats):

@@ -209,9 +209,10 @@ def test_every_public_name_is_documented():
 
 
 def test_the_demo_compares_all_methods(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "PLANES", 5)
+    monkeypatch.setattr(demo, "PLANES", 9)
+    monkeypatch.setattr(demo, "TRUES", 200_000)
     done = petgan("demo", "-o", tmp_path)
-    assert {"comparison.png", "scan.hs", "truth.nii.gz"} < set(names(tmp_path))
+    assert {"comparison.png", "raw", "truth.nii.gz"} < set(names(tmp_path))
     truth = nib.load(tmp_path / "truth.nii.gz").get_fdata()
     for method in ("fbp", "osem", "osem-psf", "gan"):
         error = np.linalg.norm(nib.load(tmp_path / method / "image.nii.gz").get_fdata() - truth) / np.linalg.norm(truth)

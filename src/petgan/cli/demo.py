@@ -19,9 +19,9 @@ def demo(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Simulate a brain scan and reconstruct it by all four methods.
+    """Simulate a brain as TOF list mode, and reconstruct it by all four methods.
 
-    Needs no input and no network. Writes the sinogram, the truth, a result for each method and comparison.png.
+    Needs no input and no network. Writes the raw scan, the truth, a result for each method and comparison.png.
     """
     check_folder(out, overwrite)
     with progress("Simulating and reconstructing") as advance:
@@ -33,4 +33,5 @@ def demo(
         console.print(f"{score.method:<10}{score.error:>7.1%}{score.misfit:>8.2f}  {score.settings}")
     console.print("The error is relative RMS against the truth, which also chose the other methods' settings.")
     console.print("The weights were trained on the atlas behind this brain, so these figures are no validation.")
-    console.print(f"Look at {out / 'comparison.png'}. Then try: petgan reconstruct {out / 'scan.hs'} -o my-result")
+    files = f"{out / 'raw/scan.l'} --norm {out / 'raw/scan.n'} --mu-map {out / 'raw/mu_map.nii.gz'}"
+    console.print(f"Look at {out / 'comparison.png'}. Then try: petgan reconstruct {files} -o my-result")

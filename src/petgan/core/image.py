@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Image:
 
 
 @dataclass(frozen=True, eq=False)
-class ImageSeries:
+class ImageSeries(Sequence):
     """The frames or gates of a scan on one grid, indexed from 0. Each is loaded when it is asked for."""
 
     load: Callable[[int], Image]
@@ -47,8 +48,9 @@ class ImageSeries:
     def __len__(self) -> int:
         return self.frames
 
-    def __getitem__(self, frame: int) -> Image:
-        return self.load(range(self.frames)[frame])
+    def __getitem__(self, frame: Any) -> Any:
+        chosen = range(self.frames)[frame]
+        return [*map(self.load, chosen)] if isinstance(chosen, range) else self.load(chosen)
 
     def __iter__(self) -> Iterator[Image]:
         return map(self.load, range(self.frames))

@@ -143,7 +143,9 @@ def _profile(coarse: Coarse, counts: Tensor, tails: Tensor, fit: _Fit) -> Scatte
     """The fit as users see it: in the view with the most counts in its tails, summed over the planes."""
     net = coarse.prompts - coarse.additive
     view = int((counts * tails).sum((0, 2)).argmax())
-    lines = (net[:, view].sum(0), counts[:, view].sum(0), tails[:, view].all(0))
+    detector = coarse.factors[:, :, view].sum((0, 1))
+    even = (detector.mean() / detector).nan_to_num(0, 0)  # takes out the pattern of the gaps
+    lines = (net[:, view].sum(0) * even, counts[:, view].sum(0) * even, tails[:, view].all(0))
     measured, scatter, fitted = (tuple(line.tolist()) for line in lines)
     fraction = min(float(counts.sum() / net.sum()), 1)
     return ScatterFit(fraction, fit.scale, fit.error, tuple(coarse.geometry.s_mm.tolist()), measured, scatter, fitted)

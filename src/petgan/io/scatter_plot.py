@@ -29,7 +29,7 @@ def write_scatter_plot(path: Path, fit: ScatterFit) -> None:
     for mm in np.arange(-(s_mm[-1] // 100), s_mm[-1] // 100 + 1) * 100:
         draw.text((np.interp(mm, s_mm, x), height - margin + 6 * _FINE), f"{mm + 0:.0f}", _DATA, anchor="ma")
     for level, y in ((0, zero), (high, margin)):
-        draw.text((margin - 8 * _FINE, y), f"{level:.3g}", _DATA, anchor="rm")
+        draw.text((margin, y), f"{level:.4g}", _DATA, anchor="ld")
     for row, (y, colour, name) in enumerate(
         zip(ys, (_DATA, _SCATTER), ("prompts less randoms", "scatter"), strict=True)
     ):
@@ -39,6 +39,8 @@ def write_scatter_plot(path: Path, fit: ScatterFit) -> None:
         f"Scatter fraction {fit.fraction:.1%}; the simulation is scaled by {fit.scale:.2f} +/- {fit.scale_error:.2f}"
     )
     draw.text((width / 2, margin / 2), title, _DATA, anchor="mm")
-    label = "Radial position in mm. Counts of one view, summed over the planes; the fit uses the shaded tails."
+    label = (
+        "Radial position in mm. Normalised counts of one view, summed over the planes; the fit uses the shaded tails."
+    )
     draw.text((width / 2, height - margin / 3), label, _DATA, anchor="mm")
     page.reduce(_FINE).save(path, format="PNG", compress_level=1)

@@ -9,13 +9,15 @@ from functools import cache
 import numpy as np
 import torch
 
+from petgan.core.data import ProjectionData
 from petgan.core.geometry import Array, Grid
 from petgan.core.sinogram import Sinogram
-from petgan.operators.base import boxed
+from petgan.operators.base import AcquisitionModel, boxed
 from petgan.operators.blur import blur
 from petgan.recon.grid import lattice_for
 from petgan.recon.methods import Fbp, Filter, Iterate, Osem
 from petgan.recon.stack import StackModel
+from petgan.recon.volume import VolumeModel, lattice_of
 
 ITERATIONS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 26, 32, 40, 50, 64, 80)
 FILTERS_MM = (0.0, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0)
@@ -25,11 +27,17 @@ _GAIN = 0.9995  # an error above this share of the best is no gain
 
 @torch.inference_mode()
 def tune(
-    sinogram: Sinogram, grid: Grid, method: Fbp | Osem, truth: Array, device: str = "cpu"
+    data: Sinogram | ProjectionData, grid: Grid, method: Fbp | Osem, truth: Array, device: str = "cpu"
 ) -> tuple[Fbp | Osem, Array]:
     """The best 3D Gaussian filter with the best of FBP's windows or OSEM's iterations, and the image that they give."""
-    method, lattice = method.ready(sinogram.info, sinogram.geometry), lattice_for(sinogram, grid)
-    model = StackModel(sinogram, lattice, method.subset_count, method.blur_mm, device)
+    method = method.ready(data.info, data.geometry)
+    how = method.subset_count, method.blur_mm, device
+    model: AcquisitionModel = (
+        StackModel(data, lattice_for(data, grid), *how)
+        if isinstance(data, Sinogram)
+        else VolumeModel(data, lattice_of(data, grid), *how)
+    )
+    lattice = model.lattice
     target, on_grid = lattice.in_box(truth), lattice.in_box(np.ones_like(truth[:1]))
     widths = [mm for mm in FILTERS_MM if not 0 < mm < 0.7 * min(lattice.voxel_mm)]  # a narrower filter does nothing
     lowest, step, misses, best, unfiltered = np.inf, len(widths) // 3, 0, method, target

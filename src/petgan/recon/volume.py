@@ -61,6 +61,11 @@ def support_of(data: ProjectionData) -> Support | None:
     return find_support(Sinogram(direct_sum(data.layout, data.prompts), data.geometry, background=background))
 
 
+def lattice_of(data: ProjectionData, grid: Grid, support: Support | None = None) -> Lattice:
+    stack = Sinogram(direct_sum(data.layout, data.prompts), data.geometry)
+    return lattice_for(stack, grid, support or support_of(data) or whole_field(data.geometry))
+
+
 def reconstruct_volume(
     data: ProjectionData,
     grid: Grid,
@@ -75,8 +80,7 @@ def reconstruct_volume(
     `model_of` builds a model that holds more than `data`, such as the other poses of a head.
     """
     method = method.ready(data.info, data.geometry, device)
-    stack = Sinogram(direct_sum(data.layout, data.prompts), data.geometry)
-    lattice = lattice_for(stack, grid, support or support_of(data) or whole_field(data.geometry))
+    lattice = lattice_of(data, grid, support)
     with torch.inference_mode():
         model = (model_of or partial(VolumeModel, data))(lattice, method.subset_count, method.blur_mm, device)
     estimate = solve(model, method, progress)

@@ -106,12 +106,8 @@ def solve(scan: Prepared, options: ReconstructOptions, progress: Progress | None
     images, infos, estimates = FrameStore[Image](scan.spill), list[ScanInfo](), []
     maps = {name: FrameStore[Image](scan.spill) for name in method.map_names}
     for number in range(frames.count):
-        steps, solved, bed_infos, sensitivities = (
-            np.linspace(number, number + 1, frames.beds + 1) / frames.count,
-            [],
-            [],
-            [],
-        )
+        steps = np.linspace(number, number + 1, frames.beds + 1) / frames.count
+        solved, bed_infos, sensitivities = [], [], []
         for n in range(frames.beds):
             bed = frames.bed(number, n, stack=method.needs_stack)
             how = scan.grid, method, device, part(progress, *steps[n : n + 2]), frames.support(number, n, bed)
