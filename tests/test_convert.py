@@ -26,11 +26,11 @@ from siemens_scan import (
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.geometry import SinogramGeometry
+from petgan.core.reorganisation import fold, occupied_mm, reorganise
 from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.corrections.scan import LoadOptions, input_files, load_scan
 from petgan.io.images.registry import read_image
 from petgan.io.scans.stir import write_stir
-from petgan.operators.reorganisation import fold, occupied_mm, reorganise
 
 RELEASED = Path(__file__).parent / "released/sinogram"
 PLACED = F18 | {"%patient orientation": "FFS", "start horizontal bed position (mm)": 300, "!image duration (sec)": 600}

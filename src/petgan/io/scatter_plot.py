@@ -39,8 +39,6 @@ def write_scatter_plot(path: Path, fit: ScatterFit) -> None:
         f"Scatter fraction {fit.fraction:.1%}; the simulation is scaled by {fit.scale:.2f} +/- {fit.scale_error:.2f}"
     )
     draw.text((width / 2, margin / 2), title, _DATA, anchor="mm")
-    label = (
-        "Radial position in mm. Normalised counts of one view, summed over the planes; the fit uses the shaded tails."
-    )
+    label = "Radial position in mm. Normalised counts of one view, over all planes. The fit uses the shaded tails."
     draw.text((width / 2, height - margin / 3), label, _DATA, anchor="mm")
     page.reduce(_FINE).save(path, format="PNG", compress_level=1)

@@ -11,9 +11,9 @@ from torch.nn.functional import grid_sample
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.geometry import STILL, Array, Coordinates, SinogramGeometry
+from petgan.core.reorganisation import SIZE, occupied_mm, reorganise
 from petgan.networks.compact import fixed_latent
 from petgan.operators.base import unboxed
-from petgan.operators.reorganisation import SIZE, occupied_mm, reorganise
 from petgan.recon.stack import StackModel
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from petgan.core.geometry import Array
-from petgan.operators.reorganisation import Reorganised, whole_turn
+from petgan.core.reorganisation import Reorganised, whole_turn
 
 
 def draw_steps(path: Path, values: Array, square: Reorganised) -> None:

@@ -14,9 +14,9 @@ from msgspec import Meta
 from numpy.random import Generator
 
 from petgan.core.geometry import Array, SinogramGeometry, centres_mm
+from petgan.core.reorganisation import SIZE
 from petgan.networks.presets import INPUT_VERSIONS
 from petgan.operators.blur import blur
-from petgan.operators.reorganisation import SIZE
 from petgan.recon.direct import network_input
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.training.data import Batch, Count, DataConfig, Mix, Resolution, Share, cached, folder_for

@@ -15,12 +15,12 @@ from petgan.core.data import ProjectionData
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
+from petgan.core.reorganisation import reorganise as reorganise_stack
 from petgan.core.sinogram import Sinogram, Totals, missing, noted
 from petgan.corrections.scan import LoadOptions, Rebinning, Scan, input_files, open_scan
 from petgan.io.atomic import output_file
 from petgan.io.scans import hdf5
 from petgan.io.scans.stir import write_stir
-from petgan.operators.reorganisation import reorganise as reorganise_stack
 
 _HDF5 = (".h5", ".hdf5")
 Bed = TypeVar("Bed", Sinogram, ProjectionData)

@@ -18,6 +18,7 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, SinogramGeometry
 from petgan.core.image import PATIENT_POSITIONS
 from petgan.core.overrides import Overrides
+from petgan.core.reorganisation import Reorganised, fold, folded_geometry
 from petgan.core.segments import Layout
 from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.core.source import Counts, ScanFile, Source, Sources
@@ -25,7 +26,6 @@ from petgan.io.scans import keys as scan_keys
 from petgan.io.scans.blocks import Blocks, check_sizes, check_values
 from petgan.io.scans.hdf5_arrays import FORMAT, VERSION, member, opened, store
 from petgan.io.scans.hdf5_counts import CountsReader, CountsWriter
-from petgan.operators.reorganisation import Reorganised, fold, folded_geometry
 
 _TERMS = ("multiplier", "background")
 _PER_PLANE = "_per_plane"
