@@ -19,6 +19,7 @@ from petgan.cli.options import Command
 GROUPS: tuple[str, ...] = (
     "demo",
     "reconstruct",
+    "validate",
     "simulate",
     "scans",
     "nema",

@@ -1,0 +1,1 @@
+"""Judging a reconstruction by the scan's own counts, with no truth."""
