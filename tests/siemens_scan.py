@@ -158,6 +158,10 @@ def centroid(image, centre_lps, floor, radius=16):
     return weight @ lps / weight.sum()
 
 
+def whole(data, read):
+    return np.concatenate([np.broadcast_to(read(s), data.layout.shape(s)) for s in data.layout.segments])
+
+
 def petgan(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 

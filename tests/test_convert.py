@@ -20,6 +20,8 @@ from siemens_scan import (
     fbp,
     middle_mean,
     petgan,
+    whole,
+    write_set,
     write_sinogram,
 )
 
@@ -28,9 +30,10 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import SinogramGeometry
 from petgan.core.reorganisation import fold, occupied_mm, reorganise
 from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
-from petgan.corrections.scan import LoadOptions, input_files, load_scan
+from petgan.corrections.scan import LoadOptions, input_files, load_scan, open_scan
 from petgan.io.images.registry import read_image
 from petgan.io.scans.stir import write_stir
+from petgan.workflows.convert import import_scan
 
 RELEASED = Path(__file__).parent / "released/sinogram"
 PLACED = F18 | {"%patient orientation": "FFS", "start horizontal bed position (mm)": 300, "!image duration (sec)": 600}
@@ -62,6 +65,68 @@ def test_hdf5_keeps_counts_corrections_and_facts(raw, tmp_path):
     assert facts["provenance"]["options"] == {"rebinning": "ssrb"}
     assert str(raw.parent) not in json.dumps(facts["provenance"])
     assert "already exists" in petgan("import", raw, "-o", tmp_path / "a.h5").stderr
+
+
+def histogram(data):
+    counts = np.zeros((3, *whole(data, data.prompts).shape))
+    for part in data.events():
+        np.add.at(counts.ravel(), part.addresses, part.counts)
+    return counts
+
+
+@pytest.fixture(scope="module")
+def timed(tmp_path_factory):
+    """Two frames of three TOF bins, with a norm and with scatter in each TOF bin."""
+    folder, random, shape = tmp_path_factory.mktemp("timed"), np.random.default_rng(0), (sum(SPAN_11.table), 56, 112)
+    np.save(folder / "norm.npy", random.uniform(1, 2, shape))
+    for name, dtype in (("scan", "i2"), ("scatter", "f4")):
+        frames = []
+        for n in range(2):
+            keys = PLACED | {"image relative start time (sec)": 600 * n}
+            blocks = list(random.poisson(0.5, (3, *shape)).astype(dtype))
+            frames.append(write_sinogram(folder / f"{name}{n}.s", SPAN_11, blocks, keys=keys))
+        write_set(folder / f"{name}.mhdr", frames)
+    return folder
+
+
+@pytest.mark.parametrize("tof", [True, False])
+def test_3d_counts_keep_their_tof_bins_and_named_terms(timed, tmp_path, tof):
+    options = LoadOptions(norm=timed / "norm.npy", scatter=timed / "scatter.mhdr", tof=tof)
+    import_scan(timed / "scan.mhdr", tmp_path / "a.h5", options)
+    source, imported = open_scan(timed / "scan.mhdr", options), open_scan(tmp_path / "a.h5")
+    wanted, found = source.data(1, bare=True), imported.data(1, bare=True)
+    assert (found.layout, found.info, found.totals()) == (wanted.layout, wanted.info, wanted.totals())
+    assert np.array_equal(histogram(found)[: 3 if tof else 1], histogram(wanted) if tof else [histogram(wanted).sum(0)])
+    assert sorted(found.factors) == sorted(wanted.factors) == ["decay", "frame length", "normalisation"]
+    assert all(np.array_equal(whole(found, found.factors[n]), whole(wanted, wanted.factors[n])) for n in found.factors)
+    stored, given = found.additive["scatter"], wanted.additive["scatter"]
+    assert np.array_equal(whole(found, stored.read), whole(wanted, given.read))
+    assert not tof or np.array_equal(stored.in_tof_bin(2), given.in_tof_bin(2))
+    assert imported.data(0, bare=True).factors["normalisation"] is found.factors["normalisation"]
+
+
+def rewritten(file, name, change):
+    values = change(file.pop(name)[...])
+    file[name] = values
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: rewritten(file, "stacks/0000_00/events/00000/steps", lambda steps: steps + 999),
+        lambda file: rewritten(file, "stacks/0000_00/events/00000/counts", lambda counts: counts[1:]),
+        lambda file: rewritten(file, "terms/00000/values", lambda values: values[:, 1:]),
+        lambda file: file["terms"].pop("00001"),
+        lambda file: file["stacks/0000_00"].attrs.modify("planes", 5),
+        lambda file: file["stacks/0000_00"].attrs.modify("counts", "{}"),
+    ],
+)
+def test_damaged_3d_counts_are_refused(raw, tmp_path, damage):
+    import_scan(raw, tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        damage(file)
+    with pytest.raises(PetganError, match="damaged"):
+        open_scan(tmp_path / "a.h5").measured()
 
 
 def test_an_imported_file_takes_attenuation_later_but_no_second_norm(raw, tmp_path):

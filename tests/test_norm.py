@@ -3,12 +3,13 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
-from siemens_scan import CRYSTALS, Sampling, petgan, write_set, write_sinogram
+from siemens_scan import CRYSTALS, Sampling, petgan, whole, write_set, write_sinogram
 from simulated import record, refusal, run
 from test_simulate_list_mode import write_ball
 
@@ -38,10 +39,6 @@ def result(export):
     dosing = ("--weight", 70, "--dose", 140, "--uptake", 45)
     run("reconstruct", export / "scan.l", "-o", export / "result", *files(export), *QUICK, *dosing)
     return export / "result"
-
-
-def whole(data, read):
-    return np.concatenate([np.broadcast_to(read(s), data.layout.shape(s)) for s in data.layout.segments])
 
 
 def edited(export, folder, old="", new=""):
@@ -168,6 +165,20 @@ def test_a_norm_is_read_in_any_wrapping(export, tmp_path, name):
     found, wanted = (open_scan(export / "scan.l", LoadOptions(norm=n)).measured() for n in (path, export / "scan.n"))
     assert np.array_equal(whole(found, found.factors["normalisation"]), whole(wanted, wanted.factors["normalisation"]))
     assert found.info.calibration == (None if name == "bare.n" else wanted.info.calibration)
+
+
+def test_span_1_leaves_gap_rings_empty_and_adds_up_to_span_11(export, tmp_path):
+    norm, fine = edited(export, tmp_path), replace(SAMPLING, span=1)
+    values, start = np.fromfile(norm, "<f4"), 31 * 96 + 96 * 14 + 13 * CRYSTALS
+    values[start : start + CRYSTALS] = 1  # as in a real file, a gap ring holds a filler
+    values.tofile(norm)
+    found = []
+    for sampling in (fine, SAMPLING):
+        path = write_sinogram(tmp_path / "a.s", sampling, np.ones((sum(sampling.table), 168, 96), np.int16))
+        data = open_scan(path, LoadOptions(norm=norm)).measured()
+        found.append(whole(data, data.factors["normalisation"]).sum((1, 2)))
+    assert np.array_equal(found[0] > 0, fine.ring_pairs().ravel() > 0)
+    assert found[0].sum() == pytest.approx(found[1][SAMPLING.ring_pairs().ravel() > 0].sum(), rel=2e-3)
 
 
 def live_pairs(rates, plane):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from siemens_scan import CORRECTED, CRYSTALS, Sampling, header_text, listmode_keys, petgan, write_sinogram
+from siemens_scan import CORRECTED, CRYSTALS, Sampling, header_text, listmode_keys, petgan, whole, write_sinogram
 
 from petgan.core.data import direct_sum
 from petgan.core.errors import PetganError
@@ -29,10 +29,6 @@ def rates(sampling, dead_block=False):
         for total in sampling.sums(differences)
     ]
     return np.reshape(planes, (len(planes), sampling.views, -1, sampling.bins)).sum(2) / np.sum(planes)
-
-
-def whole(data, read):
-    return np.concatenate([np.broadcast_to(read(s), data.layout.shape(s)) for s in data.layout.segments])
 
 
 def written(folder, sampling, mean, list_mode=False):

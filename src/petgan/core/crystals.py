@@ -63,9 +63,10 @@ class PairSums:
     of_rings: Array  # (first ring, second ring)
     of_lines: Array  # broadcasts to `Lines`
     of_bins: Array  # (direct planes, bins)
+    remembers: bool = True  # the memory costs as much time as one expansion
 
     def __call__(self, segment: Segment) -> Array:
-        return self._remembering(segment)
+        return self._remembering(segment) if self.remembers else self.expand(segment)
 
     @cached_property
     def _remembering(self) -> Reader:
@@ -85,8 +86,8 @@ class PairSums:
             paired = (second >= 0) & (second < rings) & (segment.low <= second - first)
             paired &= second - first <= segment.high
             one, other = first[paired], second[paired]
-            np.dot((left[one] * self.of_rings[one, other, None]).T, right[other], products)
-            np.einsum("mvb,mvb->vb", products.take(places, None, picked, "clip"), weights, out=plane)
+            np.matmul((left[one] * self.of_rings[one, other, None]).T, right[other], products)
+            np.einsum("mvb,mvb->vb", products.take(places, None, picked, "wrap"), weights, out=plane)
             plane *= self.of_bins[middle]
         return sums
 

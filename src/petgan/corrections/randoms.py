@@ -158,7 +158,7 @@ def from_singles(layout: Layout, delayeds: Delayeds, scanner: Scanner | None, bl
         return _separable(layout, totals, of_lines.sum(0))
     departures *= reciprocal(departures @ of_columns / of_columns.sum())[:, None]  # which keeps the planes' totals
     even = np.ones((geometry.planes, 1), np.float32)
-    randoms = PairSums(layout, departures, of_pairs.astype(np.float32), of_lines, even)
+    randoms = PairSums(layout, departures, of_pairs.astype(np.float32), of_lines, even, remembers=False)
     direct = randoms.expand(layout.direct.segments[0])
     scale = np.float32(totals.sum() / direct.sum(dtype=np.float64))
     direct *= scale

@@ -146,7 +146,7 @@ def read_norm(path: Path, header: Header | None, scan: Source) -> ComponentNorm:
     if absent := [name for index, name in enumerate(_COMPONENTS[:_NEEDED]) if index not in found]:
         raise PetganError(f"{path}: it has no {absent[0]}. Export the norm again.")
     period, crystals = ((0, *found[index][1])[-1] for index in (1, 2))
-    if scan.scanner:
+    if scan.scanner and scan.scanner.verified:  # else the norm knows better than the table
         period, crystals = scan.scanner.gap_period or period, scan.scanner.crystals
     parts = []
     for index, (name, shape) in enumerate(zip(_COMPONENTS[:_USED], _shapes(layout, crystals, period), strict=False)):

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from petgan.core.overrides import AS_STORED, Overrides
-from petgan.core.sinogram import missing
+from petgan.core.sinogram import Correction, missing
 from petgan.core.source import NoScanError, ScanFile, Source, Sources
 from petgan.io.scans import arrays, hdf5, interfile_scans
 from petgan.io.scans.containers import DicomImageError
 
 _READERS = (arrays, hdf5, interfile_scans)
 INFO_VERSION = 1
+_PENDING = "Scatter is simulated from the stored map, and any calibration applied, when the file is reconstructed."
 Facts = dict[str, Any]
 
 
@@ -37,6 +38,7 @@ def _known(value: float | None) -> float | None:
 def _of_source(source: Source) -> Facts:
     layout, geometry, info = source.layout, source.layout.geometry, source.info
     delay = info.scan_start - info.injection_time if info.scan_start and info.injection_time else None
+    pending = bool(source.mu_map and source.scatter_correction and Correction.SCATTER not in info.corrections)
     return {
         "scanner": info.scanner,
         "views": geometry.views,
@@ -66,7 +68,7 @@ def _of_source(source: Source) -> Facts:
         "injection_to_scan_s": None if delay is None else delay.total_seconds(),
         "corrections_applied": sorted(map(str, info.corrections)),
         "corrections_missing": missing(info),
-        "notes": list(info.notes),
+        "notes": [*info.notes, *[_PENDING] * pending],
         "obstacles": list(source.obstacles),
     }
 
