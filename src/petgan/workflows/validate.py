@@ -118,7 +118,7 @@ def _check_counts(scan: Scan, data: ProjectionData, options: ValidateOptions) ->
         )
     if total < FEWEST_PROMPTS:
         raise PetganError(
-            f"{scan.path}: {total:,.0f} prompts are too few to split. Give a scan or frame with {FEWEST_PROMPTS:,} or more."
+            f"{scan.path}: {total:,.0f} prompts are too few to split. Give a frame with {FEWEST_PROMPTS:,} or more."
         )
     if options.load.rebinning == Rebinning.FORE and data.layout.is_3d:
         raise PetganError(f"{scan.path}: FORE's values are not counts. Set `rebinning` to ssrb, or leave it out.")
@@ -147,7 +147,7 @@ def _notes(scan: Scan, data: ProjectionData, options: ValidateOptions, gan: Gan,
         if count > 1:
             yield f"Only {name} {number + 1} of {count} is judged. Choose another with `{name}`."
     if absent := missing(data.info):
-        yield f"Corrections missing: {', '.join(absent)}. The methods share any error that follows, so it does not show."
+        yield f"Corrections missing: {', '.join(absent)}. The methods share that error, so it does not show here."
     if options.psf_fwhm_mm is None and data.info.resolution_fwhm_mm is None:
         yield f"The scanner's resolution is unknown, so {gan.blur_mm:.2f} mm was assumed. Give it with `psf_fwhm_mm`."
     if idle := options.idle():

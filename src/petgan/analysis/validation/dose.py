@@ -30,6 +30,7 @@ class Ladder:
     images: Mapping[float, Mapping[str, Tensor]]  # by fraction and method
     doses: Mapping[str, list[Dose]]  # by method
     deviances: Mapping[str, float]  # of the held-out half, from each method's image of the other
+    half: OsemRun
     full: Setting  # OSEM-PSF's best for all counts
     match: Match
 
@@ -90,7 +91,7 @@ def climb(counts: Counts, gan: Callable[[Counts], Tensor], clinical: Setting, rn
     deviances = {name: held_out.deviance(floored(images[0.5][name])) for name in (GAN, CLINICAL)}
     best = best_filter(lambda one: held_out.deviance(floored(run(one))), setting)[1]
     deviances[TUNED] = min(best, deviances[CLINICAL])
-    return Ladder(images, doses, deviances, full, _match(values, samples, few))
+    return Ladder(images, doses, deviances, run, full, _match(values, samples, few))
 
 
 def _thinned(half: Counts, rng: Generator) -> Iterator[tuple[float, Counts]]:

@@ -6,8 +6,8 @@ F is close to a filter times a smooth gain, so undoing those gives t - m within 
 inexactness touches only that residual, and not the image, so it reweights the error a little and favours neither.
 
 Beyond the band the counts say nothing. An image's detail there adds its power to the error, and takes away twice its
-product with the truth. That product is c^2 times the power of the detail's signal, where c is the same ratio as measured
-in the band's last shell. Detail that a network makes up has a low c, and so counts against it.
+product with the truth. That product is c^2 times the power of the detail's signal, where c is that ratio in the band's
+last shell, taken to change as much again. Detail that a network makes up has a low c, and so counts against it.
 """
 
 from __future__ import annotations

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 
 GAN, TUNED, CLINICAL = "gan", "osem-psf", "osem-psf-clinical"
 FEWEST_LESIONS = 12
-SHOWN = 0.15  # the least recovery at which OSEM-PSF shows a lesion
-MOST_ERASED, MOST_OVERSTATED = 0.15, 0.15  # shares of the lesions
+MOST_HALVED = 0.1  # of the lesions that the reader finds with OSEM-PSF
+MOST_FADED, MOST_OVERSTATED = 1 / 3, 0.15  # of all lesions
+HIGHEST_FACTOR, LOWEST_FACTOR = 16, 0.5  # the ends of the dose ladder
 HIGHEST_PEAK = 1.25  # of the true maximum
 MOST_BIAS_PERCENT = 5.0
-_SIGNIFICANT = 1.645  # standard deviations: 5 %, one-sided
+_SIGNIFICANT = 2.326  # standard deviations: 1 %, one-sided
 
 
 @dataclass(frozen=True)
@@ -131,29 +132,36 @@ def _lesions(methods: Mapping[str, MethodFindings]) -> tuple[bool, bool, list[st
     if not count:
         return False, False, ["The body has no room for lesions, so they were not tested."]
     trios = list(zip(ours, tuned, clinical, strict=True))
-    halved = sum(own.recovery < c.recovery / 2 and c.recovery >= SHOWN for own, _, c in trios)
+    faded = [own.recovery < c.recovery / 2 for own, _, c in trios]
     high = sum(own.peak > max(HIGHEST_PEAK, t.peak, c.peak) for own, t, c in trios)
     rival = max(tuned, clinical, key=lambda lesions: sum(lesion.detected for lesion in lesions))
     pairs = [(own.detected, other.detected) for own, other in zip(ours, rival, strict=True)]
     lost, won = pairs.count((False, True)), pairs.count((True, False))
-    misses = lost - won > _SIGNIFICANT * (lost + won) ** 0.5
+    shown = [fades for fades, lesion in zip(faded, rival, strict=True) if lesion.detected]
+    erases = (
+        lost - won > _SIGNIFICANT * (lost + won) ** 0.5
+        or sum(shown) > max(MOST_HALVED * len(shown), 1)
+        or sum(faded) > max(MOST_FADED * count, 1)
+    )
     kept = [median(lesion.recovery for lesion in lesions) for lesions in (ours, tuned, clinical)]
     reasons = [
-        f"Of {count} added lesions, the GAN shows {halved} at under half of clinical OSEM-PSF's contrast, "
-        f"and overstates the maximum of {high} by more than {100 * HIGHEST_PEAK - 100:.0f} %.",
-        f"A model reader finds {sum(own for own, _ in pairs)} with the GAN, "
-        f"and {sum(other for _, other in pairs)} with OSEM-PSF.",
+        f"Of {count} added lesions, a model reader finds {len(shown) + won - lost} with the GAN and {len(shown)} with "
+        "OSEM-PSF.",
+        f"The GAN gives {sum(faded)} of them under half of clinical OSEM-PSF's contrast, {sum(shown)} among those "
+        f"found with OSEM-PSF. It overstates the maximum of {high} by more than {100 * HIGHEST_PEAK - 100:.0f} %.",
         "The median recovery is {:.2f} with the GAN, {:.2f} with tuned and {:.2f} with clinical OSEM-PSF.".format(
             *kept
         ),
     ]
     reasons += [f"So few lesions cannot clear it; that takes {FEWEST_LESIONS}."] * (count < FEWEST_LESIONS)
-    return misses or halved > max(MOST_ERASED * count, 1), high > max(MOST_OVERSTATED * count, 1), reasons
+    return erases, high > max(MOST_OVERSTATED * count, 1), reasons
 
 
 def _dose(match: Match) -> str:
     if match.factor is None or match.interval is None:
         return f"There is no dose factor: {match.reason}."
+    if not LOWEST_FACTOR < match.factor < HIGHEST_FACTOR:
+        return f"The dose factor is beyond the ladder's end: {match.factor:g} or {'more' if match.factor > 1 else 'less'}."
     return (
         f"The GAN needs {100 / match.factor:.0f} % of the counts to match the error of OSEM-PSF at full dose: a dose "
         f"factor of {match.factor:.1f} (90 % interval {match.interval[0]:.1f} to {match.interval[1]:.1f}"

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.nn.functional import max_pool1d
+from torch.nn.functional import avg_pool3d, max_pool1d
 
 from petgan.operators.blur import smooth
 
 DIAMETERS_MM, RATIOS = (7.0, 10.0, 14.0), (2.0, 4.0)
 FALSE_POSITIVES = 0.05  # the share of places without a lesion that the reader calls one
-READERS_MM = (0.0, 4.0, 7.0, 10.0)  # the further smoothing that a reader may choose
-_LEVEL_MM, _SURROUND_MM = 16.0, 24.0
+READERS_MM = (0.0, 5.0, 10.0)  # the further smoothing that a reader may choose
+_LEVEL_MM = 16.0
 _BODY = 0.25  # of the typical activity
 _SPACING_MM, _END_MM = 24.0, 9.0  # between lesions, and from the first and last planes
 _DEPTH = 0.9  # the share of a lesion's surroundings that must be body
@@ -61,12 +61,21 @@ class Lesion:
         return float((change[self.window][self.core].max() + self.level) / (self.excess.max() + self.level))
 
 
+@dataclass(frozen=True, eq=False)
+class View:
+    """What a reader has of one method. Its image of half the counts is the `normal` anatomy, so folds are no spots."""
+
+    normal: Tensor
+    plain: Tensor  # at full dose
+    marked: Tensor  # the same with the lesions
+
+
 class Lesions:
     """Balls of every size and ratio in turn, at random places in the body of `volume`, on the `allowed` voxels."""
 
     def __init__(self, volume: Tensor, allowed: Tensor, voxel_mm: Voxel, rng: Generator) -> None:
         self._voxel_mm, (level, body) = voxel_mm, body_of(volume, voxel_mm)
-        self._places = (smooth(body * allowed, _LEVEL_MM, voxel_mm) > _DEPTH) & (body > 0)
+        self._level, self._places = level, (smooth(body * allowed, _LEVEL_MM, voxel_mm) > _DEPTH) & (body > 0)
         ends = min(round(_END_MM / voxel_mm[0]), (len(volume) - 1) // 2)
         self._places[:ends] = self._places[len(volume) - ends :] = False
         places = self._places.nonzero().cpu().numpy()
@@ -90,23 +99,21 @@ class Lesions:
             steps = torch.arange(window[-1].start * _SAMPLES, window[-1].stop * _SAMPLES)
             squares.append((((steps + 0.5) / _SAMPLES - 0.5 - at) * mm) ** 2)
         inside = squares[0][:, None, None] + squares[1][:, None] + squares[2] <= (diameter_mm / 2) ** 2
-        filled = torch.nn.functional.avg_pool3d(inside[None].to(level), _SAMPLES)[0]
+        filled = avg_pool3d(inside[None].to(level), _SAMPLES)[0]
         return Lesion(centre, diameter_mm, ratio, float(level[centre]), tuple(window), filled)
 
-    def found(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
-        """Which lesions stand out, for the reader who finds most. Each pair is an image without and with them."""
-        readings = (self._read(*pair, mm) for pair in pairs for mm in READERS_MM)
-        return max(readings, key=sum) if self.all else []
+    def found(self, views: Sequence[View]) -> list[bool]:
+        """Which lesions stand out, in the view and with the smoothing that finds most."""
+        return max((self._read(view, mm) for view in views for mm in READERS_MM), key=sum) if self.all else []
 
-    def _read(self, plain: Tensor, marked: Tensor, reader_mm: float) -> list[bool]:
-        threshold = np.quantile(self._spots(plain, reader_mm)[self._places].cpu().numpy(), 1 - FALSE_POSITIVES)
-        spots = self._spots(marked, reader_mm)
-        return [float(spots[lesion.centre]) > float(threshold) for lesion in self.all]
+    def _read(self, view: View, reader_mm: float) -> list[bool]:
+        false, spots = (self._spots(image - view.normal, reader_mm) for image in (view.plain, view.marked))
+        threshold = float(np.quantile(false[self._places].cpu().numpy(), 1 - FALSE_POSITIVES))
+        return [float(spots[lesion.centre]) > threshold for lesion in self.all]
 
-    def _spots(self, volume: Tensor, reader_mm: float) -> Tensor:
-        """The highest contrast to the surroundings near each voxel."""
-        surround = smooth(volume, _SURROUND_MM, self._voxel_mm).clamp_min(1e-30)
-        contrast = smooth(volume, reader_mm, self._voxel_mm) / surround
+    def _spots(self, difference: Tensor, reader_mm: float) -> Tensor:
+        """The highest value near each voxel, on a scale on which Poisson noise is even."""
+        contrast = smooth(difference, reader_mm, self._voxel_mm) / self._level.clamp_min(1e-30).sqrt()
         for mm in self._voxel_mm[::-1]:
             reach = round(_SEARCH_MM / mm)
             contrast = max_pool1d(contrast, 2 * reach + 1, 1, reach).permute(2, 0, 1).contiguous()

@@ -12,7 +12,7 @@ from torch import Tensor
 from petgan.analysis.validation.baseline import ITERATIONS, OsemRun, Setting
 from petgan.analysis.validation.dose import FEWEST_COUNTS, Ladder, climb
 from petgan.analysis.validation.findings import CLINICAL, GAN, TUNED, Match, MethodFindings, Recovery
-from petgan.analysis.validation.lesions import Lesions
+from petgan.analysis.validation.lesions import Lesions, View
 from petgan.analysis.validation.report import Pictures, share
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image, ascending
@@ -66,10 +66,13 @@ def examine(
     again = OsemRun(more.model)
     marked = {GAN: gan(more, has_map)} | {name: again(setting) for name, setting in settings.items()}
 
-    methods = {}
+    def view(setting: Setting) -> View:
+        return View(ladder.half(setting), run(setting), again(setting))
+
+    methods, views = {}, {GAN: [View(ladder.images[0.5][GAN], plain[GAN], marked[GAN])]}
+    views |= {TUNED: [view(ladder.full), view(_EARLY)], CLINICAL: [view(clinical)]}
     for name, image in marked.items():
-        change, pairs = image - plain[name], [(plain[name], image)]
-        pairs += [(run(_EARLY), again(_EARLY))] * (name == TUNED)
+        change = image - plain[name]
         recoveries = [
             Recovery(
                 lesion.diameter_mm,
@@ -79,7 +82,7 @@ def examine(
                 lesion.peak(change),
                 detected,
             )
-            for lesion, detected in zip(lesions.all, lesions.found(pairs), strict=True)
+            for lesion, detected in zip(lesions.all, lesions.found(views[name]), strict=True)
         ]
         methods[name] = MethodFindings(settings.get(name), ladder.deviances[name], ladder.doses[name], recoveries)
     if gan.deviation is not None and lesions.all:
