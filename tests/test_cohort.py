@@ -261,7 +261,7 @@ def test_no_more_than_three_scans_are_held(scans, tmp_path, monkeypatch):
 
     def counted(*arguments):
         prepared = prepare(*arguments)
-        alive.add(prepared.beds(0)[0])
+        alive.add(prepared.frames.bed(0))
         counts.append(len(alive))
         return prepared
 

@@ -130,5 +130,5 @@ class ProjectionData:
 
     def scaled(self, factor: float, name: str) -> ProjectionData:
         """With a constant factor called `name`, which makes the image `factor` times as large."""
-        parts = (*([self.factors[name]] if name in self.factors else []), Uniform.of(1 / factor))
+        parts: tuple[Reader, ...] = (*([self.factors[name]] if name in self.factors else []), Uniform.of(1 / factor))
         return replace(self, factors={**self.factors, name: Product(parts) if parts[1:] else parts[0]})

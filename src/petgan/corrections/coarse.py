@@ -55,9 +55,9 @@ class Coarse:
 
     def pooled(self, values: Array, planes: slice = slice(None)) -> Tensor:
         """The sums in each cell, of an array that broadcasts to some direct planes."""
-        matrices = (self.pooling[0][:, planes], *self.pooling[1:])
-        matrices = [m if n > 1 else m.sum(1, keepdim=True) for m, n in zip(matrices, values.shape, strict=True)]
-        return separable(matrices, torch.from_numpy(np.require(values, np.float32, "CW")))
+        whole = (self.pooling[0][:, planes], *self.pooling[1:])
+        matrices = [m if n > 1 else m.sum(1, keepdim=True) for m, n in zip(whole, values.shape, strict=True)]
+        return separable(matrices, torch.from_numpy(np.require(values, np.float32, ["C", "W"])))
 
     def by_segment(self, read: Reader) -> Tensor:
         layout = self.data.layout

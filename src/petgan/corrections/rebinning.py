@@ -227,7 +227,7 @@ def rebin(
     def summed(read: Reader) -> Array:
         """A norm can declare a bin dead in one segment alone. Its counts must then stay out of the sum."""
         return direct_sum(
-            layout, Product((read, lambda segment: Product(tuple(mixed))(segment) > 0)) if mixed else read
+            layout, (lambda segment: read(segment) * (Product(tuple(mixed))(segment) > 0)) if mixed else read
         )
 
     if fore:

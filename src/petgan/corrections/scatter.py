@@ -123,10 +123,8 @@ def _fit(coarse: Coarse, shapes: Tensor, between: Tensor, tails: Tensor, usual: 
 
 
 def _combined(single: Scatter, fit: _Fit) -> Scatter:
-    values = sum(
-        shape.values * weight[:, None, None] for shape, weight in zip(_shapes(single), fit.weights, strict=True)
-    )
-    return replace(single, values=values)
+    shapes = torch.stack([shape.values for shape in _shapes(single)])
+    return replace(single, values=(shapes * fit.weights[:, None, :, None, None]).sum(0))
 
 
 def _timing(data: ProjectionData, coarse: Coarse, scatter: Scatter) -> Array:

@@ -39,15 +39,15 @@ class Survey:
 
 
 def _strays_only(odd: np.ndarray, values: np.ndarray) -> bool:
-    return np.count_nonzero(odd) <= max(_STRAY_BINS, _STRAY_SHARE * np.count_nonzero(values))
+    return bool(np.count_nonzero(odd) <= max(_STRAY_BINS, _STRAY_SHARE * int(np.count_nonzero(values))))
 
 
 def _count_size(values: Array) -> float | None:
     """What one count adds to a bin, if the values are counts, or differences of counts, on any scale."""
     flat = values.ravel()
     flat = np.abs(flat[:: max(len(flat) // _SAMPLE, 1) | 1].astype(np.float64))
-    levels, repeats = np.unique(np.append(flat[flat > 0], np.zeros(3)), return_counts=True)
-    levels = levels[repeats >= 3][:50]
+    found, repeats = np.unique(np.append(flat[flat > 0], np.zeros(3)), return_counts=True)
+    levels = np.asarray(found[repeats >= 3][:50], np.float64)
     steps = np.diff(levels)
     steps = steps[steps > 1e-4 * levels[1:]]  # sums of equal counts can differ by their rounding
     for size in (*np.sort(steps)[:1], 1.0):

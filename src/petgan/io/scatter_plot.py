@@ -19,16 +19,16 @@ def write_scatter_plot(path: Path, fit: ScatterFit) -> None:
     low, high = min(values.min(), 0), max(values.max(), 1e-30)
     width, height, margin = (_FINE * pixels for pixels in (_WIDTH, _HEIGHT, _MARGIN))
     x = np.interp(s_mm, s_mm[[0, -1]], (margin, width - margin))
-    zero, *ys = (np.interp(v, (low, high), (height - margin, margin)) for v in (0, *values))
+    ys, zero = (np.interp(np.asarray(v), (low, high), (height - margin, margin)) for v in (values, [0]))
     page = Image.new("RGB", (width, height), "white")
     draw, half = ImageDraw.Draw(page), (x[1] - x[0]) / 2
     draw.font = ImageFont.load_default(14 * _FINE)
     for at in x[np.array(fit.in_tails)]:
         draw.rectangle((at - half, margin, at + half, height - margin), _TAILS)
-    draw.line((margin, zero, width - margin, zero), _AXES, _FINE)
+    draw.line((margin, zero[0], width - margin, zero[0]), _AXES, _FINE)
     for mm in np.arange(-(s_mm[-1] // 100), s_mm[-1] // 100 + 1) * 100:
         draw.text((np.interp(mm, s_mm, x), height - margin + 6 * _FINE), f"{mm + 0:.0f}", _DATA, anchor="ma")
-    for level, y in ((0, zero), (high, margin)):
+    for level, y in ((0, zero[0]), (high, margin)):
         draw.text((margin, y), f"{level:.4g}", _DATA, anchor="ld")
     for row, (y, colour, name) in enumerate(
         zip(ys, (_DATA, _SCATTER), ("prompts less randoms", "scatter"), strict=True)

@@ -15,7 +15,7 @@ from petgan.io.downloads import cache_folder, download, file_sha256, is_remote
 
 DEFAULT = "compact"
 SUFFIX = ".safetensors"
-RUN_WEIGHTS = f"last{SUFFIX}"
+RUN_WEIGHTS: str = f"last{SUFFIX}"
 SHIPPED = Path(__file__).resolve().parents[1] / "data" / "weights"
 _NAME_VERSION = 1
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")

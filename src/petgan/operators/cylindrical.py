@@ -139,8 +139,8 @@ class CylindricalSystem:
         nearest = np.rint(height)
         off = height - nearest
         square = np.clip(np.outer((along_mm / half_mm) ** 2, planes.spread) + off**2, np.abs(off), 2 / 3)
-        weights = np.stack([(square - off) / 2, 1 - square, (square + off) / 2], -1)
-        weights = (weights * stretch[:, None]).astype(np.float32)
+        taps = np.stack([(square - off) / 2, 1 - square, (square + off) / 2], -1)
+        weights = (taps * stretch[:, None]).astype(np.float32)
         rows = np.clip(nearest[..., None] + (-1, 0, 1), 0, geometry.planes - 1).astype(np.int32)
         rows += geometry.planes * np.arange(len(along_mm), dtype=np.int32)[:, None, None]
         count = len(along_mm) * geometry.planes

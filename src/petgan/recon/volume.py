@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache, partial, reduce
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool3d, avg_pool2d, pad
+from torch.nn.functional import avg_pool2d, interpolate, pad
 
 from petgan.core.data import BACKGROUND, Additive, AttenuationMap, ProjectionData, direct_sum, parts_of
 from petgan.core.device import memory_bytes, release_memory
@@ -206,8 +206,9 @@ class VolumeModel:
         spans = (geometry.planes * geometry.plane_mm, geometry.bins * geometry.bin_mm)
         planes, bins = (math.ceil(mm / _SHARE_CELL_MM) for mm in spans)
         parts = (torch.from_numpy(np.array(term.in_tof_bin(n), np.float32)) for n in range(len(tof.centres_mm)))
+        sizes = planes, _SHARE_VIEWS, bins
         cells = torch.cat(
-            [adaptive_avg_pool3d(p[None], tuple(map(min, p.shape, (planes, _SHARE_VIEWS, bins)))) for p in parts]
+            [interpolate(p[None, None], np.minimum(p.shape, sizes).tolist(), mode="area")[0] for p in parts]
         )
         cells = cells.clamp_min_(0) + 1e-6 * float(cells.mean()) + 1e-30
         return (cells / cells.sum(0))[self._system.tof_bins].to(self.device)
@@ -243,13 +244,13 @@ class VolumeModel:
         by_band = [part.contiguous() for part in factors.split([band.width for band in self._system.bands], -1)]
         places, counts, offsets, cells = [], [], [], []
         backgrounds = self._background(projector, additive)
-        for (at, found), factor, background in zip(tallies, by_band, backgrounds, strict=True):
+        for (at, tallied), factor, background in zip(tallies, by_band, backgrounds, strict=True):
             places.append(torch.from_numpy(at).to(self.device))
             live = factor > 0
             cells += [self._cells(background * live)] if len(self._parts) < _MISFIT_SUBSETS else []
             offset = background.clamp_min_(0).div_(factor).view(-1).index_select(0, places[-1])
             offsets.append(offset.nan_to_num(1, 1).add_(_LEAST_OFFSET))
-            counts.append(torch.from_numpy(found).to(self.device).div_(self._count_size).mul_(offset < math.inf))
+            counts.append(torch.from_numpy(tallied).to(self.device).div_(self._count_size).mul_(offset < math.inf))
         listed = ListedProjector(projector, tuple(places))
         sensitivity = self._blur.adjoint(projector.back_project(part[None] for part in by_band))
         found, offset = torch.cat(counts), torch.cat(offsets)

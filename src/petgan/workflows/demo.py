@@ -76,7 +76,7 @@ def demo(
                 data = scan.frames.scan.rebinned(first) if start.needs_stack else first
                 best, _ = tune(data, scan.grid, start, on_scanner_axes.values, device)
                 options = options.updated(vars(best))
-                passes = best.filter if method == Method.FBP else f"{best.subsets} x {best.iterations}"
+                passes = best.filter if isinstance(best, Fbp) else f"{best.subsets} x {best.iterations}"
                 settings = f"{passes}, {f'{best.post_filter_mm:g} mm' if best.post_filter_mm else 'no'} filter"
             result = solve(scan, options, told)
             result.save(folder / method)

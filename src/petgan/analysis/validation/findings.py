@@ -161,7 +161,9 @@ def _dose(match: Match) -> str:
     if match.factor is None or match.interval is None:
         return f"There is no dose factor: {match.reason}."
     if not LOWEST_FACTOR < match.factor < HIGHEST_FACTOR:
-        return f"The dose factor is beyond the ladder's end: {match.factor:g} or {'more' if match.factor > 1 else 'less'}."
+        return (
+            f"The dose factor is beyond the ladder's end: {match.factor:g} or {'more' if match.factor > 1 else 'less'}."
+        )
     return (
         f"The GAN needs {100 / match.factor:.0f} % of the counts to match the error of OSEM-PSF at full dose: a dose "
         f"factor of {match.factor:.1f} (90 % interval {match.interval[0]:.1f} to {match.interval[1]:.1f}"

@@ -115,7 +115,9 @@ def _describe(path: Path, overrides: Overrides) -> Source:
         randoms = None if delayeds is None else Blocks.in_memory(path, layout, delayeds)
         counts = Blocks.in_memory(path, layout, values).counts(target, randoms)
         return (
-            counts if live is None else replace(counts, factors={"valid bins": lambda segment: np.float32(live != 0)})
+            counts
+            if live is None
+            else replace(counts, factors={"valid bins": lambda segment: (live != 0).astype(np.float32)})
         )
 
     raw_3d = layout.is_3d and Correction.NORMALISATION not in info.corrections

@@ -25,6 +25,7 @@ def _deflated(chunk: np.ndarray) -> bytes:
 
 def store(group: Any, name: str, values: np.ndarray) -> None:
     """Planes are compressed one by one, and a list in runs."""
+    shape: tuple[int, ...]
     if values.ndim == 1:
         length = min(len(values), _CHUNK)
         chunks, shape = np.pad(values, (0, -len(values) % length)).reshape(-1, length), (length,)
