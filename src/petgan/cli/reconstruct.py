@@ -38,6 +38,15 @@ def reconstruct(
         list[str] | None,
         typer.Option("--method", metavar="|".join(Method), help="Default: gan. Repeat it, or use commas, for several."),
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--keep",
+            metavar="FRACTION",
+            help="Keep this fraction of the counts. Several, as in 1,0.5,0.25, each become a method.",
+            rich_help_panel="Frames and rebinning",
+        ),
+    ] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on Dask: a scheduler's address or its JSON file.")
     ] = None,
@@ -50,6 +59,7 @@ def reconstruct(
     """
     names = [name for names in method or [options.method] for name in names.split(",")]
     methods = [options.updated({"method": name}).method for name in names]
+    keeps = [options.updated({"keep": text}).load.keep for texts in keep or () for text in texts.split(",")]
 
     from petgan.io.cohort import Status
     from petgan.io.downloads import is_remote
@@ -72,6 +82,7 @@ def reconstruct(
             out,
             options,
             methods=methods,
+            keeps=keeps,
             overwrite=overwrite,
             scheduler=scheduler,
             progress=advance,
@@ -80,7 +91,7 @@ def reconstruct(
     if unused := [f"`{name}`" for name in options.unused(methods)]:
         console.print(f"No effect on {' or '.join(methods)}: {', '.join(unused)}.", style="yellow")
     if outcomes[0].folder == out:
-        _summarise_scan(outcomes[0])
+        _summarise_scan(outcomes[0], options.uncertainty and Method.GAN in methods)
     else:
         _summarise_cohort(outcomes, out)
 
@@ -96,7 +107,7 @@ def _line(outcome: Outcome) -> str:
     return f"{outcome.status:<7}{outcome.subject}  {outcome.method}  {detail}"
 
 
-def _summarise_scan(outcome: Outcome) -> None:
+def _summarise_scan(outcome: Outcome, uncertainty: bool) -> None:
     facts = outcome.summary
     if facts is None:
         raise PetganError(outcome.message)
@@ -115,7 +126,8 @@ def _summarise_scan(outcome: Outcome) -> None:
         console.print(f"  counts   {facts['Prompts']:,} prompts, {facts['Delayeds']:,} delayeds")
     console.print(f"  misfit   {misfit:.2f} ({verdict})")
     _print_assumptions([facts])
-    console.print("  files    image.nii.gz, image.json, dicom/, preview.png (research output)")
+    maps = ", uncertainty.nii.gz, difference.nii.gz, dicom-uncertainty/" * uncertainty
+    console.print(f"  files    image.nii.gz, image.json, dicom/, preview.png{maps} (research output)")
 
 
 def _summarise_cohort(outcomes: list[Outcome], out: Path) -> None:

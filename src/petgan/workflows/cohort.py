@@ -31,6 +31,7 @@ def reconstruct_cohort(
     options: ReconstructOptions | None = None,
     *,
     methods: Sequence[str] = (),
+    keeps: Sequence[float] = (),
     overwrite: bool = False,
     scheduler: str | None = None,
     progress: Progress | None = None,
@@ -38,6 +39,7 @@ def reconstruct_cohort(
 ) -> list[Outcome]:
     """Reconstruct scans and manifests into `out` by each of `methods`, as `petgan reconstruct` does.
 
+    With several fractions in `keeps`, each method runs on each, under a name such as `gan-keep-0.25`.
     A scan that fails gives a failed outcome and the rest go on. Results that an earlier run finished are kept.
     `report` is called with each outcome as it is settled.
     """
@@ -45,7 +47,7 @@ def reconstruct_cohort(
     paths = [Path(sources)] if isinstance(sources, str | os.PathLike) else [Path(source) for source in sources]
     for place in (folder, *(entry.folder for entry in read_record(folder))):
         recover(place)
-    jobs = plan(paths, folder, options or ReconstructOptions(), methods, overwrite)
+    jobs = plan(paths, folder, options or ReconstructOptions(), methods, overwrite, keeps)
     tasks = {task.folder: task for job in jobs for task in job}
     outcomes = {place: task.outcome(Status.PENDING) for place, task in tasks.items()}
     check_folder(folder, overwrite or (folder / RECORD).is_file())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -29,6 +29,7 @@ CHECKED_BYTES = 2**28  # a larger input is known by its size and time, as readin
 _OWN = {"subject", "weight_kg", "like_frame", "calibration", "mu_scale", "mu_shift_mm", "keep_seed", "turns"}
 _OWN |= {"reference_frame", *Overrides.declared()}
 _OWN_IN_MANIFEST = {"psf_fwhm_mm", "frames", "keep"}
+_AT_DOSE = "-keep-"  # between a method's name and its fraction of the counts
 _NO_EFFECT = {"device", "label", "weights_sha256", "mu_check"}
 
 
@@ -55,9 +56,11 @@ def plan(
     options: ReconstructOptions,
     methods: Sequence[str] = (),
     overwrite: bool = False,
+    keeps: Sequence[float] = (),
 ) -> list[Job]:
     """Results go to `out`, under the subject if there are several scans, and under the method if there are several."""
     variants = list(dict.fromkeys(options.updated({"method": m}).method for m in methods or [options.method]))
+    options = options.updated({"keep": keeps[0]}) if keeps else options
     digest, weights = cache(_file_digest), cache(lambda spec, sha256: locate(spec, sha256).sha256)
     earlier, scans = read_record(out), _scans(sources, options, digest)
     for name in ("subject", "like", "weight_kg"):
@@ -65,7 +68,16 @@ def plan(
             raise PetganError(f"`{name}`: would file several scans as one patient. Use a manifest's column for it.")
     if len(variants) > 1 and any(scan.options.label for scan in scans):
         raise PetganError("`label`: names one method, but there are several. Run them one by one.")
-    jobs = [[_task(scan, method, weights) for method in variants] for scan in _named(scans, earlier, out)]
+    fractions = list(dict.fromkeys(options.updated({"keep": keep}).load.keep for keep in keeps or [options.load.keep]))
+    if len(fractions) > 1 and any("keep" in scan.provenance["SharedSettings"] for scan in scans):
+        raise PetganError("`keep`: has several fractions, and the manifest has a column for it. Give one of the two.")
+    held = {o.method: o.settings.get("keep", 1) for o in earlier if o.summary and (len(fractions) > 1 or not overwrite)}
+    held |= {o.method: None for o in earlier if _AT_DOSE in o.method}
+    jobs = [
+        [_task(_at_dose(scan, method, keep, len(fractions) > 1, held), weights) for method in variants]
+        for scan in _named(scans, earlier, out)
+        for keep in fractions
+    ]
     tasks = [task for job in jobs for task in job]
     _refuse_pooling(tasks, earlier, out, overwrite)
     several = len(scans) > 1 or any(map(is_manifest, sources))
@@ -97,7 +109,7 @@ def _scans(sources: Sequence[Path], options: ReconstructOptions, digest: Callabl
             with suppress(PetganError, OSError):
                 found = identify(path)
                 name, files = found.name, list(found.files)
-            selection = (own.load.frames, own.load.keep, own.load.keep_seed)
+            selection = (own.load.frames, own.load.keep if "keep" in columns else 1.0, own.load.keep_seed)
             provenance = {
                 "Place": _hash(files[0].resolve(), selection),
                 "Data": _hash(name, [digest(file) for file in files], selection),
@@ -135,8 +147,19 @@ def _named(scans: list[Task], earlier: Sequence[Outcome], out: Path) -> list[Tas
     return [replace(scan, subject=name) for scan, name in zip(scans, names, strict=True)]
 
 
-def _task(scan: Task, method: Method, weights: Callable[[str | None, str | None], str]) -> Task:
+def _at_dose(scan: Task, method: Method, keep: float, several: bool, held: Mapping[str, float | None]) -> Task:
+    """Where a cohort has a method at several fractions, each is a method. `held` gives those of its earlier results."""
     options = replace(scan.options, method=method)
+    if "keep" in scan.provenance["SharedSettings"]:  # the manifest gives each scan its own
+        return replace(scan, options=options)
+    plain, name = options.method_name, f"{options.method_name}{_AT_DOSE}{keep:.12g}"
+    several |= any(other.startswith(plain + _AT_DOSE) for other in held)
+    renamed = name in held or (held[plain] != keep if plain in held else several and keep < 1)
+    return replace(scan, options=options.updated({"keep": keep, "label": name if renamed else options.label}))
+
+
+def _task(scan: Task, weights: Callable[[str | None, str | None], str]) -> Task:
+    options, method = scan.options, scan.options.method
     declared = {
         name: d for name, d in options.declared(options).items() if uses(method, name) and name not in _NO_EFFECT
     }
