@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,15 @@ from petgan.analysis.validation.error import Candidate, HeldOutError
 from petgan.analysis.validation.findings import CLINICAL, GAN, TUNED, Dose, Match, MethodFindings, Recovery, judge
 from petgan.core.geometry import Grid
 from petgan.core.sinogram import Sinogram, Statistics
+from petgan.networks.presets import build_generator
+from petgan.networks.weights import load_weights, save_weights
 from petgan.operators.base import boxed
 from petgan.operators.blur import smooth
 from petgan.operators.support import Lattice, Support
 from petgan.recon import gan
 from petgan.recon.thinning import StackCounts, VolumeCounts
+from petgan.workflows.validate import validate
+from petgan.workflows.validate_options import ValidateOptions
 
 RELEASED = Path(__file__).parent / "released/compact.safetensors"
 
@@ -124,6 +129,18 @@ def test_the_released_network_alone_is_flagged_for_erasing_lesions(tmp_path, mon
     assert found["methods"][GAN]["held_out_deviance"] < found["methods"][TUNED]["held_out_deviance"]
     large = [one["recovery"] for one in found["methods"][TUNED]["lesions"] if one["diameter_mm"] == 14]
     assert 0.4 < np.median(large) < 0.9
+
+
+@pytest.mark.parametrize(("share", "low", "high"), [(0.01, 0, 0.2), (3, 0.95, 1)])
+def test_coverage_follows_the_map(tmp_path, monkeypatch, share, low, high):
+    released = load_weights(str(RELEASED))
+    generator = build_generator(replace(released.config, uncertainty_width=8))
+    generator.load_state_dict(released.generator.state_dict(), strict=False)
+    save_weights(tmp_path / "w.safetensors", generator)
+    monkeypatch.setattr(gan, "deviation", lambda _predicted, _learned, shown: share * shown)
+    options = ValidateOptions(weights=str(tmp_path / "w.safetensors"), matrix=48, pixel_mm=4)
+    found = validate(write_counts(tmp_path / "s.hs", 1e6), options=options)
+    assert low <= found.methods[GAN].uncertainty_coverage <= high
 
 
 def test_few_counts_are_said_and_names_stay_text(tmp_path):

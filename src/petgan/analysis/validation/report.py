@@ -21,7 +21,7 @@ from petgan.io.report import COLOURS, figure_uri, pixels_uri, write_json, write_
 VERSION = 1
 RECORD = "validate.json"
 _NAMES = {GAN: "GAN", TUNED: "OSEM-PSF, tuned", CLINICAL: "OSEM-PSF, clinical"}
-_TOP_PERCENTILE, _HEADROOM = 99.5, 1.3
+_TOP_PERCENTILE, _HEADROOM = 99.5, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,6 @@ def write_validation(folder: Path, result: Validation) -> None:
         rules=findings,
         share=share,
         top=top,
-        lesion_top=max(top, float(pictures.added.values.max())),
         picture=lambda image, top: pixels_uri(np.rint(255 * (1 - image.values[0] / top).clip(0, 1)).astype(np.uint8)),
         kinds=_by_kind(result.methods),
         ladder=figure_uri(_plot_ladder(result)),
