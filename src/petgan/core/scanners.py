@@ -98,6 +98,7 @@ _MMR = replace(_MMR, energy_window_kev=(430.0, 610.0), energy_resolution=0.145, 
 _MMR = replace(_MMR, block_rings=8, sensitivity_cps_per_kbq=15.0)
 _LIKE_MCT = replace(_MCT, verified=False)
 _HORIZON = replace(_LIKE_MCT, crystals=560, face_radius_mm=360.0, face_bin_mm=2.02, bins=360, views=140)
+_HORIZON = replace(_HORIZON, tof_fwhm_ps=540.0)
 _TRUEPOINT = replace(_LIKE_MCT, bins=336, views=336, tof_bins=1, tof_window_ps=0.0, tof_fwhm_ps=0.0, tof_offset_ps=0.0)
 _THREE_BLOCKS: dict = {"rings": 41, "max_difference": 27, "sensitivity_cps_per_kbq": 4.8}  # the mCT's, by ring pairs
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from petgan.core.geometry import Array, SinogramGeometry
 
-_MM_PER_PS = 0.299792458 / 2  # along the line, for each picosecond between the two photons
+MM_PER_PS = 0.299792458 / 2  # along the line, for each picosecond between the two photons
 _CACHED_BINS = 100_000_000
 
 
@@ -62,8 +62,8 @@ class TimeOfFlight:
         """From the signed number of each stored bin. None for a single bin, or if a figure is unknown."""
         if len(order) < 2 or not (bin_ps > 0 and fwhm_ps > 0):
             return None
-        centres_mm = tuple((number * bin_ps + offset_ps) * _MM_PER_PS for number in order)
-        return cls(centres_mm, bin_ps * _MM_PER_PS, fwhm_ps * _MM_PER_PS)
+        centres_mm = tuple((number * bin_ps + offset_ps) * MM_PER_PS for number in order)
+        return cls(centres_mm, bin_ps * MM_PER_PS, fwhm_ps * MM_PER_PS)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,13 @@ from torch import Tensor
 from petgan.core.data import Events, Product, ProjectionData, Summable, Uniform, parts_of
 from petgan.core.dead_bins import reciprocal
 from petgan.core.geometry import Array
-from petgan.core.segments import Reader, Segment
+from petgan.core.segments import MM_PER_PS, Reader, Segment
 from petgan.core.sinogram import Correction, noted
 from petgan.corrections.coarse import Coarse
 
 _SAMPLE = 3_000_000  # events; more would add nothing
 _DECISIVE, _LEAST_SLOPE = 5.0, 0.25  # in standard errors, and as a share of the prediction
 _LEAST_OFFSET_MM = 2.0  # a smaller error in the time offset is harmless, and within what this check can tell
-_PS_PER_MM = 2 / 0.299792458
 
 
 @dataclass(frozen=True)
@@ -141,9 +140,9 @@ def _timing(data: ProjectionData, slope: Slope, offset: Slope) -> Conventions:
     found_mm, middle_mm = sign * offset.value, sign * float(stated_mm.mean())
     attenuated = Correction.ATTENUATION in data.info.corrections  # else the image's centre of mass is less sure
     wrong = abs(found_mm - middle_mm) > max(_DECISIVE * offset.error, _LEAST_OFFSET_MM * (1 if attenuated else 2))
-    shown = f"{found_mm * _PS_PER_MM:+.0f} +/- {offset.error * _PS_PER_MM:.0f} ps"
+    shown = f"{found_mm / MM_PER_PS:+.0f} +/- {offset.error / MM_PER_PS:.0f} ps"
     use = "replaces" if wrong else "does not contradict"
-    notes.append(f"The data's time offset of {shown} {use} the stated {middle_mm * _PS_PER_MM + 0.0:+.0f} ps.")
+    notes.append(f"The data's time offset of {shown} {use} the stated {middle_mm / MM_PER_PS + 0.0:+.0f} ps.")
     centres_mm = sign * (stated_mm - stated_mm.mean()) + (found_mm if wrong else middle_mm)
     return Conventions(tuple(centres_mm.tolist()) if wrong or sign < 0 else None, notes=tuple(notes))
 

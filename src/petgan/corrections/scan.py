@@ -13,7 +13,7 @@ import numpy as np
 from petgan.core.data import KEPT, SCALE, AttenuationMap, ProjectionData, Summable, direct_sum
 from petgan.core.errors import PetganError
 from petgan.core.progress import Progress
-from petgan.core.segments import Layout, Reader
+from petgan.core.segments import MM_PER_PS, Layout, Reader
 from petgan.core.sinogram import Correction, Sinogram, Statistics, noted
 from petgan.core.source import Counts, ScanFile, Source, Sources, Thinning
 from petgan.corrections import mu_map, rebinning, terms, timing
@@ -38,6 +38,13 @@ def _read(source: Source, layout: Layout) -> Counts:
         return counts
     prompts = layout.cached(counts.prompts)
     return replace(counts, prompts=Summable(prompts, cache(partial(direct_sum, layout, prompts))))
+
+
+def _timed(layout: Layout, options: LoadOptions) -> Layout:
+    tof = layout.tof if options.tof else None
+    if tof and options.tof_fwhm_ps:
+        tof = replace(tof, fwhm_mm=options.tof_fwhm_ps * MM_PER_PS)
+    return replace(layout, tof=tof)
 
 
 def _factors(
@@ -73,7 +80,7 @@ class Scan:
         self._survey = survey(source, counts, options, bool(components) or "norm" in files)
         self._norm = Normalisation(components, counts.layout, source.scanner) if components else None
         self.scatter_correction = options.scatter_correction and source.scatter_correction
-        self.layout = counts.layout if options.tof else replace(counts.layout, tof=None)
+        self.layout = _timed(counts.layout, options)
         counted = self._survey.statistics == Statistics.POISSON
         self.needs_volume = counted and (self.layout.is_3d or bool(self.layout.tof))
         self.count_size = self._survey.count_size
@@ -179,7 +186,7 @@ class Scan:
             notes, done = notes + placed.notes, done | {Correction.ATTENUATION}
         statistics = counts.statistics or found.statistics
         data = ProjectionData(
-            layout if options.tof else replace(layout, tof=None),
+            _timed(layout, options),
             replace(source.info, corrections=done, calibration=calibration),
             statistics,
             counts.prompts,

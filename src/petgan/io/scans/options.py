@@ -52,6 +52,9 @@ class LoadOptions(Overrides):
     keep_seed: int = _frame(0, "--keep-seed", "Chooses the events that --keep keeps.", "N", low=0)
     keep_rest: bool = _frame(False, "--keep-rest", "Take the events that --keep would leave out.")
     rebinning: Rebinning = _frame(Rebinning.AUTO, "--rebin", "auto: none if the data are counts, but for fbp.")
+    tof_fwhm_ps: float | None = _frame(
+        None, "--tof-fwhm", "Timing resolution. Default: the scanner's.", "PS", low=20, high=5000
+    )
     tof: bool = _frame(True, "--tof/--no-tof", "Use the time of flight, if the data have it.")
     dose_mbq: float | None = _dosing("--dose", "The activity at injection, for SUV.", "MBQ", positive=True, high=1e5)
     uptake_min: float | None = _dosing("--uptake", "From injection to the scan's start.", "MINUTES", low=-10, high=1e5)
