@@ -79,6 +79,12 @@ def test_thin_tails_set_the_scale_to_within_its_stated_error(scatter, scale, per
     assert error < (max(0.2 * scale, 0.15) if per_unit > 1 else 0.4)
 
 
+def test_the_misfit_shows_missing_scatter(scatter):
+    data = scan(scatter, 1.0)
+    assert osem(with_scatter(data), 2).misfit < 1.3
+    assert osem(data, 2).misfit > 2
+
+
 def test_data_without_scatter_get_none(scatter):
     data = with_scatter(scan(scatter, 0.0))
     assert Correction.SCATTER in data.info.corrections

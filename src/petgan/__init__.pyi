@@ -12,6 +12,7 @@ from .analysis.paired import Comparison as Comparison
 from .analysis.paired import compare_methods as compare_methods
 from .analysis.quality import measure_quality as measure_quality
 from .analysis.regions.run import measure_regions as measure_regions
+from .analysis.validation.report import Validation as Validation
 from .core.errors import PetganError as PetganError
 from .core.image import Image as Image
 from .core.image import ImageSeries as ImageSeries
@@ -49,5 +50,7 @@ from .workflows.demo import demo as demo
 from .workflows.reconstruct import reconstruct as reconstruct
 from .workflows.reconstruct_options import ReconstructOptions as ReconstructOptions
 from .workflows.result import Result as Result
+from .workflows.validate import validate as validate
+from .workflows.validate_options import ValidateOptions as ValidateOptions
 
 __version__: str

@@ -46,7 +46,7 @@ def tune(
         """Keep it if it is the best so far, and say whether the search has stalled."""
         nonlocal lowest, step, misses, best, unfiltered
         volume = (boxed(image, lattice) * model.unit).cpu().numpy()
-        step, reached = _descend(
+        step, reached = descend(
             lambda n: float(np.linalg.norm((blur(volume, widths[n], lattice.voxel_mm) - target) * on_grid)),
             step,
             len(widths),
@@ -68,7 +68,7 @@ def tune(
     return best, lattice.on_grid(blur(unfiltered * lattice.in_field, best.post_filter_mm, lattice.voxel_mm))
 
 
-def _descend(error: Callable[[int], float], step: int, count: int) -> tuple[int, float]:
+def descend(error: Callable[[int], float], step: int, count: int) -> tuple[int, float]:
     """Walk downhill from `step`. The error has one minimum over the filter's width, near the last candidate's."""
     known = cache(error)
     while (lower := min((s for s in (step, step - 1, step + 1) if 0 <= s < count), key=known)) != step:

@@ -298,18 +298,22 @@ class VolumeModel:
         return image
 
     def misfit(self, image: Tensor) -> float:
-        """Over cells of a TOF bin, a view, a band and a slab, each against its own noise, so faint ones count too."""
-        blurred, residual, expected = self._blur.forward(image), 0.0, 0.0
+        """Over cells of a TOF bin, a band and a slab: in each view, or summed over views if that shows more."""
+        blurred, means, counts = self._blur.forward(image), [], []
         for views, subset in zip(self._views, self._parts, strict=False):
             factors = views.factors.split([band.width for band in self._system.bands], -1)
             bands = zip(views.listed.projector.project(blurred), factors, strict=True)
-            mean = torch.stack([self._cells(band * factor) for band, factor in bands]).add_(views.background)
-            found = torch.stack([self._cells(band) for band in views.listed.spread(subset.counts.float())])
-            variance = mean.clamp_min(0).double().maximum((_MODEL_ERROR * mean.double()) ** 2)
-            floor = 1 + _MODEL_ERROR**2 * float(variance.mean())
-            residual += float(((found - mean).double().square() / (variance + floor)).sum())
-            expected += float((variance / (variance + floor)).sum())
-        return math.sqrt(residual / max(expected, 1e-12))
+            means.append(torch.stack([self._cells(band * factor) for band, factor in bands]).add_(views.background))
+            counts.append(torch.stack([self._cells(band) for band in views.listed.spread(subset.counts.float())]))
+        mean, found = torch.cat(means, -1).double(), torch.cat(counts, -1).double()
+        return max(_misfit(found, mean), _misfit(found.sum(-1), mean.sum(-1)))
+
+
+def _misfit(found: Tensor, mean: Tensor) -> float:
+    """Each cell is set against its own noise, so that faint ones count too."""
+    variance = mean.clamp_min(0).maximum((_MODEL_ERROR * mean) ** 2)
+    weight = 1 / (variance + 1 + _MODEL_ERROR**2 * variance.mean())
+    return math.sqrt(((found - mean).square() * weight).sum() / (variance * weight).sum().clamp_min(1e-12))
 
 
 @lru_cache(maxsize=1)

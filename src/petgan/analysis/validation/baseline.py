@@ -12,7 +12,7 @@ from petgan.analysis.validation.error import Candidate, HeldOutError
 from petgan.operators.base import AcquisitionModel, boxed
 from petgan.operators.blur import smooth
 from petgan.recon.em import iterate
-from petgan.recon.tuning import _descend
+from petgan.recon.tuning import descend
 
 ITERATIONS = (1, 2, 3, 4, 6, 8, 12, 16)
 FILTERS_MM = (0.0, 2.0, 3.0, 3.5, 4.0, 5.0, 6.0, 7.0, 8.0, 10.0, 12.0, 16.0, 20.0)
@@ -49,7 +49,7 @@ class OsemRun:
 def best_filter(score: Callable[[Setting], float], start: Setting) -> tuple[Setting, float]:
     """The setting of these iterations with the lowest score, and that score."""
     settings = [replace(start, filter_mm=mm) for mm in FILTERS_MM]
-    step, lowest = _descend(lambda n: score(settings[n]), settings.index(start), len(settings))
+    step, lowest = descend(lambda n: score(settings[n]), settings.index(start), len(settings))
     return settings[step], lowest
 
 
@@ -60,7 +60,7 @@ def best_setting(score: Callable[[Setting], float], start: Setting) -> Setting:
     def filtered(step: int) -> tuple[Setting, float]:
         return best_filter(score, replace(start, iterations=ITERATIONS[step]))
 
-    step, _ = _descend(lambda n: filtered(n)[1], ITERATIONS.index(start.iterations), len(ITERATIONS))
+    step, _ = descend(lambda n: filtered(n)[1], ITERATIONS.index(start.iterations), len(ITERATIONS))
     return filtered(step)[0]
 
 
