@@ -76,7 +76,8 @@ class StackCounts:
 
     def halves(self, rng: Generator) -> tuple[Counts, Counts]:
         whole = self._sinogram
-        half = replace(whole.scaled(2, "half"), background=None if whole.background is None else whole.background / 2)
+        background = None if whole.background is None else whole.background * np.float32(0.5)
+        half = replace(whole.scaled(2, "half"), background=background)
         first = _heads(whole.values / self._size, rng) * np.float32(self._size)
         return self._holding(half, first), self._holding(half, (whole.values - first).clip(0))
 

@@ -108,10 +108,10 @@ class HeldOutError:
     def excess(self, held_out: AcquisitionModel, one: Candidate, over: Candidate) -> Excess:
         """The squared error of `one` less that of `over`."""
         anchor = self.anchor(held_out, (one.volume + over.volume) / 2)
-        errors, slopes = zip(self._error(one, anchor), self._error(over, anchor), strict=True)
+        (error, gradient), (other_error, other_gradient) = self._error(one, anchor), self._error(over, anchor)
         planes, rows, columns = one.volume.shape
-        slope = torch.fft.irfftn(slopes[0] - slopes[1], self._shape, norm="ortho")[:planes, :rows, :columns]
-        return Excess(errors[0] - errors[1], block_sums(slope * self.window * anchor.noise, self.voxel_mm))
+        slope = torch.fft.irfftn(gradient - other_gradient, self._shape, norm="ortho")[:planes, :rows, :columns]
+        return Excess(error - other_error, block_sums(slope * self.window * anchor.noise, self.voxel_mm))
 
     def power(self, volume: Tensor) -> float:
         """The sum of squares, weighted as the errors are."""
