@@ -131,3 +131,25 @@ def test_subjects_keep_their_names(tmp_path, name, encoding):
 def test_missing_values_of_other_programs(tmp_path, mark):
     rows = read(tmp_path, f"subject;a\ns;{mark}\nt;1,5\n")
     assert math.isnan(rows[0].value) and rows[1].value == 1.5
+
+
+@pytest.mark.parametrize(
+    ("encoding", "own", "names"),
+    [
+        ("cp1250", "UTF-8", "Wałęsa Wiśniewski Dąbrowski"),
+        ("cp1251", "cp1251", "Иванов Петров Сидорова Кузнецов"),
+        ("cp1251", "cp1252", "Хвостатое Скорлупа Таламус Мозжечок"),
+        ("cp932", "UTF-8", "尾状核 被殻 視床 小脳"),
+        ("cp949", "UTF-8", "김민수 이서연 박지훈"),
+        ("cp1252", "UTF-8", "Muñoz Conceição Niccolò Määttä Þórður"),
+        ("cp1250", "cp1250", "Dvořák Győr"),
+        ("cp1253", "cp1253", "Παπαδόπουλος Γεωργίου"),
+        ("cp1254", "cp1254", "Doğan"),
+        ("gbk", "cp936", "尾状核 丘脑"),
+        ("utf-8", "cp1251", "Köln Иванов"),
+    ],
+)
+def test_windows_code_pages(tmp_path, monkeypatch, encoding, own, names):
+    monkeypatch.setattr("locale.getencoding", lambda: own)
+    text = "subject;a\n" + "".join(f"{name};1,5\n" for name in names.split())
+    assert [row.subject for row in read(tmp_path, text.encode(encoding))] == names.split()

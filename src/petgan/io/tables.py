@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import locale
 import math
 import re
 import unicodedata
@@ -12,9 +13,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, product, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from petgan.core.errors import PetganError
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 MAX_TABLE_BYTES = 100_000_000
 WHOLE = "all"  # the region of a measurement that has none
@@ -32,6 +36,10 @@ _NAME_HEADING = r"(label|roi|region|struct)?name"
 # Spreadsheets run a cell that starts like this as a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\u200b\ufeff]")
+_UNICODE = ("utf_8", "utf_16")
+_CODE_PAGES = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gbk", "cp949", "cp950")
+# Another alphabet read as a Latin one: a run of accents and signs, or a sign inside a word.
+_GARBLED = re.compile(r"[\xa1-\u02ff\u2018-\u203a]{4}|[A-Za-z][£¥¯³¹¾¿][a-zà-ÿ]")
 _MISSING = re.compile(r"|[-,\u2013\u2014]|\.[a-z_]?|<?n/?a>?|nan|null|none|#(n/a|nv|[a-z/0]+[!?])", re.I)
 _ROW_NUMBERS = re.compile(
     r"x(\.\d+)?|v1|\.{3}\d+|unnamed: [\d.]+|index|level_0|obs|#|n[or]\.?|_n_?|row(names?|id)?", re.I
@@ -124,7 +132,7 @@ def _cell(item: object, missing: str) -> str:
 
 
 def read_text(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> str:
-    """A user's text file in UTF-8, UTF-16 or Windows-1252, with plain line ends."""
+    """A user's text file in UTF-8, UTF-16 or a Windows code page, with plain line ends."""
     from charset_normalizer import from_bytes
 
     try:
@@ -135,11 +143,18 @@ def read_text(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise PetganError(f"{path}: {error.strerror}. Check the name.") from error
-    readings = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
-    decoded = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)  # which fits any bytes
+    decoded = min(from_bytes(data, cp_isolation=[*_UNICODE, *_CODE_PAGES], threshold=10), key=_doubt, default=None)
     if decoded is None or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise PetganError(f"{path}: this is a workbook or other data, not text. Save it as UTF-8 text (CSV UTF-8).")
     return re.sub(r"\r+\n|\r", "\n", _INVISIBLE.sub("", str(decoded)))
+
+
+def _doubt(reading: CharsetMatch) -> tuple[bool | float, ...]:
+    """A few names seldom tell code pages apart, so this computer's own comes first, and then the Western one."""
+    names = set(reading.could_be_from_charset)
+    own = locale.getencoding().replace("cp936", "gbk") in names
+    garbled = bool(_GARBLED.search(str(reading)))
+    return names.isdisjoint(_UNICODE), garbled, not own, "cp1252" not in names, reading.chaos - reading.coherence
 
 
 def read_cells(path: Path, headings: Mapping[str, str], max_bytes: int = MAX_TABLE_BYTES) -> Table:
