@@ -222,3 +222,11 @@ def test_a_companion_file_needs_overwrite_too(tmp_path):
     with pytest.raises(PetganError, match="already exists"), output_file(tmp_path / "x.hs") as header:
         fill(header.parent, {"x.hs": "new", "x.s": "new"})
     assert tree(tmp_path) == {"x.s": "mine"}
+
+
+def test_overwrite_spares_a_companions_namesake(tmp_path):
+    """A Siemens sinogram is scan.s too."""
+    fill(tmp_path, {"x.s": "mine"})
+    with pytest.raises(PetganError, match="in the result's way"), output_file(tmp_path / "x.hs", True) as header:
+        fill(header.parent, {"x.hs": "new", "x.s": "new"})
+    assert tree(tmp_path) == {"x.s": "mine"}

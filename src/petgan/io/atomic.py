@@ -130,6 +130,7 @@ def output_file(
 ) -> Iterator[Path]:
     """Yield a path of the same name that becomes `path` if the block succeeds. Files written beside it follow it.
 
+    Those replace their namesakes only along with an earlier `path`, or if petgan signed them.
     No other run can write `path` during the block. One that is at it already is waited for, up to `wait_s`.
     """
     _check_file(path, overwrite)
@@ -138,7 +139,10 @@ def output_file(
         arriving = files_in(staging / "new")
         for name in arriving:
             _check_file(path.parent / name, overwrite)
-        leaving = [name for name in arriving if (path.parent / name).exists()]
+        earlier = path.exists() or _signed(arriving, path.parent)
+        leaving = [name for name in arriving if earlier and (path.parent / name).exists()]
+        if len(arriving) > 1:
+            _check_way(path.parent, leaving, arriving)
         _spare(path.parent, leaving, inputs)
         if len(arriving) == 1:
             rename(staging / "new" / arriving[0], path.parent / arriving[0])
