@@ -373,6 +373,9 @@ def test_a_frame_delay_counts_once(tmp_path, advancing, step_s):
     assert [each.info.frame_start_s for each in stacks] == [0, step_s, 2 * step_s]
     assert {each.info.scan_start for each in stacks} == {datetime(2024, 3, 1, 23, 55, tzinfo=UTC)}
     assert np.allclose(stacks[2].corrected, stacks[0].corrected, rtol=1e-5)
+    if advancing:  # as Siemens writes it: a frame by itself is on the same clock
+        for alone in map(stack, (headers[2], write_set(tmp_path / "one.mhdr", headers[2:]))):
+            assert (alone.info.scan_start, alone.info.frame_start_s) == (stacks[0].info.scan_start, 2 * step_s)
 
 
 def test_real_headers_give_the_positions_and_pixel_of_outside_sources(shared, tmp_path):

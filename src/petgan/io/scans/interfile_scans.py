@@ -141,9 +141,8 @@ def _members(main: Header, members: dict[str, Header | None], overrides: Overrid
     headers = [
         replace(own, entries=main.entries | own.entries) for name in member_names(main) if (own := members[name])
     ]
-    placed = any(map(scan_keys.has_bed_position, headers))  # among other beds, 0 is a position too
-    setting = scan_keys.InSet(scan_keys.common_start(headers), placed)
-    return [describe_siemens(header, overrides, in_set=setting) for header in headers]
+    in_set = scan_keys.InSet.of(headers)
+    return [describe_siemens(header, overrides, in_set=in_set) for header in headers]
 
 
 def _listed(header: Header, key: str) -> list[str]:

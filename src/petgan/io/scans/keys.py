@@ -179,18 +179,7 @@ def _energy_window_kev(header: Header) -> tuple[float, float] | None:
     return (low, high) if low and high and low < 511 < high else None
 
 
-@dataclass(frozen=True)
-class InSet:
-    """What only all the subheaders of a set can show."""
-
-    start: datetime | None = None  # the one from which all their relative start times count
-    placed: bool = False  # whether any has a bed position
-
-
-ALONE = InSet()
-
-
-def common_start(headers: Sequence[Header]) -> datetime | None:
+def _common_start(headers: Sequence[Header]) -> datetime | None:
     """Siemens' study time advances with the relative start. Adding the two would count each delay twice."""
     studies = [moment for header in headers if (moment := _moment(header, "study"))]
     if len(studies) < len(headers) or len({moment.tzinfo is None for moment in studies}) > 1:
@@ -198,7 +187,20 @@ def common_start(headers: Sequence[Header]) -> datetime | None:
     delays = (timedelta(seconds=min(abs(h.number("image relative start time (sec)", 0)), 1e8)) for h in headers)
     starts = [study - delay for study, delay in zip(studies, delays, strict=True)]
     spread, advance = max(starts) - min(starts), max(studies) - min(studies)
-    return starts[studies.index(min(studies))] if spread < min(advance, _CLOCK_SLACK + advance / 100) else None
+    agree = not spread or spread < min(advance, _CLOCK_SLACK + advance / 100)
+    return starts[studies.index(min(studies))] if agree else None
+
+
+@dataclass(frozen=True)
+class InSet:
+    """What the Siemens subheaders of a scan show together, be it one or many."""
+
+    start: datetime | None = None  # the one from which all their relative start times count
+    placed: bool = False  # whether any has a bed position: among other beds, 0 is a position too
+
+    @classmethod
+    def of(cls, headers: Sequence[Header]) -> InSet:
+        return cls(_common_start(headers), any(map(has_bed_position, headers)))
 
 
 def _timing(header: Header, info: ScanInfo, frame: int, start: datetime | None) -> ScanInfo:
@@ -214,11 +216,7 @@ def _timing(header: Header, info: ScanInfo, frame: int, start: datetime | None) 
             notes += ("The injection is dated after the scan; it is taken to be before midnight, a day earlier.",)
     if start and reference and Correction.DECAY in info.corrections:
         reference = reference.replace(tzinfo=start.tzinfo and (reference.tzinfo or start.tzinfo))
-        later_s = (start - reference).total_seconds()
-        counted = abs(later_s - (start_s or 0)) < min(
-            _CLOCK_SLACK.seconds, later_s / 2
-        )  # the study time is the frame's
-        start, start_s = reference, (start_s or 0) + (0 if counted else later_s)
+        start, start_s = reference, (start_s or 0) + (start - reference).total_seconds()
     return replace(
         info, scan_start=start, frame_start_s=start_s, duration_s=duration_s, injection_time=injection, notes=notes
     )
@@ -247,7 +245,7 @@ def _placed(
             centre_lps_mm=(centre[0], centre[1], centre[2]),
             lacks_gantry_offset=header.word("coordinates") == "pet",
         )
-    if not (placed or has_bed_position(header) or overrides.gantry_offset_mm):
+    if not (placed or overrides.gantry_offset_mm):
         return info
     offset = overrides.gantry_offset_mm or gantry_offset_mm(header)
     x_mm, y_mm, z_mm = (-mm for mm in offset or (0.0, 0.0, 0.0))
@@ -268,8 +266,9 @@ def scan_info(
     corrections: frozenset[Correction],
     overrides: Overrides,
     frame: int = 1,
-    in_set: InSet = ALONE,
+    in_set: InSet | None = None,
 ) -> ScanInfo:
+    in_set = in_set or InSet(placed=has_bed_position(header))
     position = stated_position(overrides) or header.patient_position
     notes = [] if position else ["The header gives no patient position; head first, supine is assumed."]
     if scanner and not all(key in header for key in _WHOLE_RING):

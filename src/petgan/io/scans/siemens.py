@@ -238,7 +238,7 @@ def _time_of_flight(header: Header, bins: int, scanner: Scanner | None) -> TimeO
 
 
 def describe_siemens(
-    header: Header, overrides: Overrides, listmode: bool = False, in_set: scan_keys.InSet = scan_keys.ALONE
+    header: Header, overrides: Overrides, listmode: bool = False, in_set: scan_keys.InSet | None = None
 ) -> Source:
     """No data are read yet. List-mode addresses follow the span, whatever the segment table says."""
     if listmode:
@@ -255,6 +255,7 @@ def describe_siemens(
         obstacles.append("its words are not of 32 bits. Convert it to 32-bit list mode or a sinogram with e7-tools.")
     if any("continuous" in header.word(key) for key in ("horizontal bed translation", "sinogram type")):
         obstacles.insert(0, CONTINUOUS)
+    in_set = in_set or scan_keys.InSet.of([header])
     info = scan_keys.scan_info(header, layout.geometry, scanner, _corrections(header), overrides, in_set=in_set)
     if layout.radius_mm is None and overrides.bin_mm is None:
         widened = f"The ring radius is unknown; the bin size is widened by {_USUAL_WIDENING - 1:.1%} for the depth."
