@@ -6,7 +6,8 @@ import shutil
 import struct
 import subprocess
 import tarfile
-from datetime import UTC, time
+from dataclasses import replace
+from datetime import UTC, datetime, time
 from pathlib import Path
 
 import nibabel
@@ -14,13 +15,17 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK
+from ball_scan import write_scan
 from pydicom import Dataset
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, RLELossless, generate_uid
 from scipy.spatial.transform import Rotation
 
 from petgan.core.errors import PetganError
+from petgan.core.sinogram import Correction, ScanInfo
+from petgan.corrections.scan import LoadOptions, input_files
 from petgan.io.images.labels import read_labels
 from petgan.io.images.registry import expand_cohorts, read_image, read_labelled, read_names, read_series
+from petgan.io.sidecar import write_sidecar
 
 SHAPE = (5, 6, 7)
 AXIAL = np.array([[2.0, 0, 0, -7], [0, 3, 0, 11], [0, 0, 4, -40], [0, 0, 0, 1]])
@@ -597,3 +602,52 @@ def test_labels_without_an_orientation_say_so(tmp_path):
 def test_a_general_name_table_adds_no_empty_regions(tmp_path, listed, kept):
     (tmp_path / "lut.txt").write_text("".join(f"{n + 1} part-{n} 0 0 0 0\n" for n in range(listed)))
     assert len(read_labels(write_nifti(tmp_path / "a.nii", values=np.ones(SHAPE)), tmp_path / "lut.txt").names) == kept
+
+
+def write_ecat(path, applied, units=b"Bq/cc"):
+    """70 kg and 200 MBq of F-18. The scan starts an hour later, and its frame covers minutes 10 to 20."""
+    main, directory, frame = bytearray(512), bytearray(512), bytearray(512)
+    main[:9] = b"MATRIX72v"
+    struct.pack_into(">3h", main, 46, 72, 962, 7)
+    struct.pack_into(">I8xf", main, 62, 1_000_003_600, 6586.2)  # the scan's start, and the half-life
+    struct.pack_into(">f", main, 224, 70)
+    struct.pack_into(">h", main, 354, 1)
+    struct.pack_into(">If4x32s", main, 454, 1_000_000_000, 2e8, units)  # the injection's time, and the dose
+    struct.pack_into(">8i", directory, 0, 30, 2, 0, 1, 0x01010001, 3, 4, 1)
+    struct.pack_into(">5h16xf4x3f2I", frame, 0, 6, 3, 7, 6, 5, 1, 0.2, 0.2, 0.4, 600_000, 600_000)
+    struct.pack_into(">I", frame, 84, applied)
+    path.write_bytes(main + directory + frame + np.full(210, 1000, ">i2").tobytes())
+    return path
+
+
+def test_suv_from_an_ecat_header(tmp_path):
+    def suv(*header):
+        return read_image(write_ecat(tmp_path / "a.v", *header), suv=True).values.mean() / (1000 * SUV_FACTOR)
+
+    assert suv(1 | 2 | 512) == pytest.approx(1, rel=1e-4)
+    assert suv(1 | 4 | 512, b"nCi/cc") == pytest.approx(37, rel=1e-4)
+    assert suv(1 | 2) == pytest.approx(2 ** (898.4 / 6586.2), rel=1e-4)  # not corrected for decay
+    for applied, cause in ((1 | 512, "not corrected for attenuation"), (0, "decay correction is not recorded")):
+        with pytest.raises(PetganError, match=cause):
+            suv(applied)
+
+
+def test_suv_from_our_own_sidecar_takes_the_headers_half_life(tmp_path):
+    start = datetime(2024, 3, 1, 10)
+    done = frozenset({Correction.DECAY, Correction.ATTENUATION})
+    dosed = dict(injected_bq=2e8, scan_start=start, injection_time=start.replace(hour=9), corrections=done)
+    info, image = ScanInfo(isotope="Sc-44", half_life_s=14292, units="Bq/mL", **dosed), write_nifti(tmp_path / "a.nii")
+    write_sidecar(tmp_path / "a.json", [info], dataset(PatientWeight=70), {})
+    assert_in_place(read_image(image, suv=True), 70e3 / 2e8 * 2 ** (3600 / 14292))
+    write_sidecar(tmp_path / "a.json", [replace(info, corrections={Correction.DECAY})], dataset(PatientWeight=70), {})
+    with pytest.raises(PetganError, match="not corrected for attenuation"):
+        read_image(image, suv=True)
+
+
+def test_every_file_of_a_map_is_an_input(tmp_path):
+    """Or a rerun would keep its result after the map has changed."""
+    scan, slices = write_scan(tmp_path / "a.hs"), write_series(tmp_path / "ct", Modality="CT")
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(ramp(AXIAL)), str(tmp_path / "mu.mhd"))
+    nibabel.Nifti1Pair(ramp(AXIAL), AXIAL).to_filename(tmp_path / "pair.img")
+    for files in (slices, [tmp_path / "mu.mhd", tmp_path / "mu.raw"], [tmp_path / "pair.hdr", tmp_path / "pair.img"]):
+        assert set(input_files(scan, LoadOptions(mu_map=files[0]))) == {scan, tmp_path / "a.s", *files}

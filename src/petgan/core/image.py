@@ -19,6 +19,7 @@ _HEAD_FIRST = {
     "DR": ((0, 1), (-1, 0)),
 }
 PATIENT_POSITIONS = tuple(end + lying for end in ("HF", "FF") for lying in _HEAD_FIRST)
+LPS_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # from either to the other
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,8 @@ _RESERVED = re.compile(rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|{re.escape(RECORD
 _ANY_SCAN = re.compile(r"sino(gram)?s?|inputs?|scans?|prompts|data|raw|pet|debug|emis_\d+|\.\.", re.I)
 _ANY_IMAGE = re.compile(r"image|dicom|pet|\.\.|", re.I)
 _SUFFIX = re.compile(
-    r"\.(nii(\.gz)?|img(\.gz)?|v\.hdr|m?hdr|hv|h33|v|i33|i(\.hdr)?|mh[ad]|nrrd|nhdr|dcm|ima|mg[hz]|mnc(\.gz)?)$", re.I
+    r"\.(nii(\.gz)?|img(\.gz)?|v\.hdr|m?hdr|hv|h33|v(\.gz)?|i33|i(\.hdr)?|mh[ad]|nrrd|nhdr|dcm|ima|mg[hz]|mnc(\.gz)?)$",
+    re.I,
 )
 _METHOD = re.compile(r"(?<![a-z])(osem[-_+ ]?psf|osem|mlem|bsrem|fbp|gan|truth)(?![a-z])", re.I)
 

@@ -12,9 +12,8 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Header
 
 from petgan import __version__
-from petgan.core.image import Image
+from petgan.core.image import LPS_RAS, Image
 
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _GZIP = 31  # zlib's window size with a gzip wrapper
 
 
@@ -39,7 +38,7 @@ class NiftiWriter:
         self._file.write(self._packer.compress(data) if self._packer else data)
 
     def _header(self, image: Image) -> bytes:
-        header, affine = Nifti1Header(endianness="<"), _LPS_TO_RAS @ image.affine_lps
+        header, affine = Nifti1Header(endianness="<"), LPS_RAS @ image.affine_lps
         header.set_data_dtype(np.float32)
         header.set_data_shape(image.values.shape[::-1] + ((self._frames,) if self._frames > 1 else ()))
         header.set_qform(affine, "scanner")

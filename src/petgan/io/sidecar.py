@@ -47,6 +47,7 @@ def _scan(info: ScanInfo) -> dict[str, Any]:
         "Units": info.units,
         "TracerName": info.tracer or _UNKNOWN,
         "TracerRadionuclide": isotope.bids_name if isotope else info.isotope or _UNKNOWN,
+        "RadionuclideHalfLife": info.half_life_s,
         "InjectedRadioactivity": info.injected_bq / 1e6 if info.injected_bq else None,
         "InjectedRadioactivityUnits": "MBq" if info.injected_bq else None,
         "InjectedMass": _UNKNOWN,

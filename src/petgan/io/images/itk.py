@@ -13,6 +13,8 @@ from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.io.images.stored import UNKNOWN_UNITS, ImageFacts, StoredImage, check_size
 
+_DATA_SUFFIXES = ".raw", ".zraw", ".raw.gz"  # beside a .mhd or .nhdr header
+
 
 def read_itk(path: Path, *_: object) -> StoredImage:
     reader = SimpleITK.ImageFileReader()
@@ -43,4 +45,5 @@ def read_itk(path: Path, *_: object) -> StoredImage:
         return volume
 
     facts = ImageFacts(oriented="NRRD_space" in keys or path.suffix.lower() in (".mha", ".mhd"))
-    return StoredImage(load, size[3] if axes > 3 else layers, affine, UNKNOWN_UNITS, facts, (path,), segments=names)
+    files = path, *(path.with_suffix(suffix) for suffix in _DATA_SUFFIXES if path.with_suffix(suffix).is_file())
+    return StoredImage(load, size[3] if axes > 3 else layers, affine, UNKNOWN_UNITS, facts, files, segments=names)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from petgan.core.errors import PetganError
 
-BQ_PER_ML = {"Bq/mL": 1.0, "kBq/mL": 1e3, "MBq/mL": 1e6}
+BQ_PER_ML = {"Bq/mL": 1.0, "kBq/mL": 1e3, "MBq/mL": 1e6, "nCi/mL": 37.0, "uCi/mL": 3.7e4}
 # What stands for the weight, in kg, for men and for women of w kg and h cm (DICOM PS3.16, CID 85).
 SUV_TYPES = {
     "LBM": lambda w, h: (1.10 * w - 120 * (w / h) ** 2, 1.07 * w - 148 * (w / h) ** 2),

@@ -16,6 +16,7 @@ from petgan.core.overrides import Overrides
 from petgan.core.segments import Layout, Segment
 from petgan.core.sinogram import Correction
 from petgan.core.source import Counts, Source
+from petgan.io.images.registry import open_image
 from petgan.io.interfile import Payload, existing, header_beside, read_header
 from petgan.io.scans import arrays, hdf5
 from petgan.io.scans.blocks import Blocks, block_bytes
@@ -132,14 +133,13 @@ class DebugFolder:
         return replace(scan, layout=layout, read=partial(debug_counts, payload, layout, dtype), obstacles=obstacles)
 
 
-def _files_of(path: Path) -> list[Path]:
+def _files_of(path: Path, is_image: bool) -> list[Path]:
     """Of a correction or a map. Whatever is wrong with it shows when it is read."""
     if path.is_dir():
         return sorted(file for file in path.rglob("*") if file.is_file())
-    stem = path.name.removesuffix(".gz").rpartition(".")[0]
-    files = [path, *(path.with_name(stem + ending) for ending in (".json", ".img", ".hdr"))]
+    files = [path]
     with suppress(PetganError):
-        files += identify(path).files
+        files += open_image(path, modality="CT").files if is_image else identify(path).files
     return [file for file in files if file.is_file()]
 
 
@@ -150,5 +150,5 @@ def input_files(path: str | Path, options: LoadOptions) -> tuple[Path, ...]:
         if name == "e7_folder":  # results may lie in it too
             files += sorted(file for file in given.glob("*") if file.name.lower().startswith(_DEBUG_NAMES))
         elif isinstance(given, Path):
-            files += _files_of(given)
+            files += _files_of(given, is_image=name == "mu_map")
     return tuple(dict.fromkeys(files))
