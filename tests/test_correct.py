@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from analytic import stack
+from scipy.ndimage import gaussian_filter1d
 from scipy.spatial.transform import Rotation
 from siemens_scan import Sampling, header_text, listmode_keys
 from simulated import as_ellipses, in_lps, misfit, record, refusal, run
@@ -102,6 +103,18 @@ def test_a_cylinder_gets_water_alone(radius, skull):
     assert misfit(attenuated * result.frames[0].multiplier, lines) < 0.03
 
 
+def scattered(trues, share=0.33):
+    halo = gaussian_filter1d(trues, 55 / FLAT.bin_mm, mode="constant")
+    return trues + halo * share / (1 - share) * trues.sum() / halo.sum()
+
+
+@pytest.mark.parametrize(("radius", "counts"), [(100, 2e6), (100, 4e5), (135, 2e6)])
+def test_a_cylinder_with_scatter_gets_water_alone(radius, counts):
+    lines = stack(FLAT, ((5, -8), (radius, radius)))
+    result = correct([Sinogram(noisy(scattered(lines * np.exp(-0.0096 * lines)), counts), FLAT)], ATTENUATION, 0)
+    assert misfit(np.log(result.frames[0].multiplier), 0.0096 * lines) < 0.04
+
+
 def test_the_outline_reaches_a_faint_face_far_from_the_brain():
     body = stack(FLAT, ((0, 0), (75, 100)))
     lines = (0.14 * body + stack(FLAT, ((0, 50), (50, 35)))) * np.exp(-0.0096 * body)
@@ -115,6 +128,8 @@ def test_a_head_with_no_uptake_in_its_scalp_needs_its_rim(tmp_path, cortex):
     lines = shells((12, -18), (17, cortex), (27, 1.0)) * head_lines()[1]
     command = ("reconstruct", written(tmp_path, noisy(lines, 2e6)), "-o", tmp_path / "out", "--method", "fbp")
     assert "--cold-rim 17" in refusal(*command, "--correct", "attenuation")
+    with pytest.raises(PetganError, match="cannot tell what lies round it"):  # nor does noise make it look uniform
+        correct([Sinogram(noisy(scattered(lines), 1e5), FLAT)], ATTENUATION, 0)
     options = replace(ATTENUATION, cold_rim_mm=17)
     (frame,) = correct([Sinogram(noisy(lines, 2e6), FLAT)], options, 0).frames
     assert frame.corrected.sum() == pytest.approx((lines / head_lines()[1]).sum(), rel=0.04)
@@ -124,8 +139,9 @@ def test_a_head_with_no_uptake_in_its_scalp_needs_its_rim(tmp_path, cortex):
 def test_a_cylinder_behind_a_cold_wall_needs_its_rim(radius, wall_mm):
     lines, outer = (stack(FLAT, ((5, -8), (mm, mm))) for mm in (radius, radius + wall_mm))
     frames = [Sinogram(noisy(lines * np.exp(-0.0096 * outer), 2e6), FLAT)]
-    with pytest.raises(PetganError, match="cannot tell what lies round it"):
-        correct(frames, ATTENUATION, 0)
+    for values in (frames[0].values, noisy(scattered(lines * np.exp(-0.0096 * outer)), 2e6)):
+        with pytest.raises(PetganError, match="cannot tell what lies round it"):
+            correct([Sinogram(values, FLAT)], ATTENUATION, 0)
     (frame,) = correct(frames, replace(ATTENUATION, skull=False, cold_rim_mm=wall_mm), 0).frames
     assert frame.corrected.sum() == pytest.approx(lines.sum(), rel=0.03)
 

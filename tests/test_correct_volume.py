@@ -93,7 +93,7 @@ def test_a_given_move_within_one_frame_is_modelled_in_3d(moved, tmp_path):
 def test_raw_data_reach_their_true_bq_per_ml_with_a_given_or_an_estimated_map(moved, tmp_path):
     scan, levels = tmp_path / "scan", []
     run("simulate", moved / "plain.nii", "-o", scan, *SCANNER, "--mu-map", moved / "mu.nii", "--counts", "150k")
-    estimated = ("--correct", "attenuation", "--no-skull")
+    estimated = ("--correct", "attenuation")
     for n, asked in enumerate((("--mu-map", moved / "mu.nii"), estimated, (*estimated, "--rebin", "ssrb"))):
         levels.append(sides(*reconstructed(scan, tmp_path / f"{n}", *asked)).mean())
         assert {"attenuation", "scatter"} < set(record(tmp_path / f"{n}/image.json")["CorrectionsApplied"])

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from scipy import optimize
 
 from petgan.core.data import AttenuationMap
 from petgan.core.dead_bins import fill_gaps
@@ -27,11 +28,13 @@ _RIM_MM = 12.0  # and the blur under which noise no longer hides what the object
 _SCALP, _BONE, _BRAIN, _UNDER_WALL = (4, 8), ((7, 11), (10, 14), (13, 17)), (18, 34), (6, 12)
 _COLD_BONE = 0.3  # of the brain's uptake: so cold a layer is not brain
 _BONE_DIP = (0.95, 0.85)  # of the scalp's and of the brain's uptake: the dip that a warmer skull leaves
-_FLAT_RIM = 0.95  # of the inside. A cold wall of 5 mm leaves 0.94, and costs a tenth of the activity
+_FLAT_RIM = (0.95, 1.2)  # of the inside. A cold wall of 5 mm leaves 0.94, and costs a tenth of the activity
 _UNIFORM, _NEARLY_UNIFORM = 0.2, 0.35  # how far the inside may stray from its median
+_MOST_NOISE = 0.35  # that is allowed for on top; more could hide a brain's pattern
 _LOOKS_CORRECTED = (0.15, 0.3)  # uniform to the first before correction, and not to the second after it
 _SWING, _SWING_GROWTH = 0.05, 4  # correcting twice makes the views' totals swing by both of these
 _EMPTY, _MOST_EMPTY = 0.15, 0.35  # below that share of the mean, a pixel is empty; so many of them may be
+_SCATTER_SIGMAS_MM, _TAIL_MM = (40, 80, 160), 12  # scatter's blurs, and how far from the outline its tails start
 _REMEDY = "Give a measured map with `mu_map`, or its factors with `acf`."
 
 
@@ -46,7 +49,7 @@ def estimate_attenuation(
     survey, skull, rim_mm = _Survey(emission, outline, geometry, device), options.skull, options.cold_rim_mm
     head_sized = all(mm <= limit for mm, limit in zip(size_mm, HEAD_LIMITS_MM, strict=True))
     survey.check()
-    if not head_sized and not survey.is_uniform(survey.after, _NEARLY_UNIFORM):
+    if not head_sized and not survey.is_uniform(survey.trues, _NEARLY_UNIFORM, noisy=True):
         raise PetganError(
             f"the object is too large for a head ({size}) and is not a uniform phantom, so it may hold lung or bone "
             f"that the emission data cannot place. {_REMEDY}"
@@ -108,6 +111,9 @@ class _Survey:
         self.depth_mm, self.voxel_mm = shape.depth_mm(imager.grid), (math.inf, *[imager.grid.pixel_mm] * 2)
         paths = imager.project(shape.filled(imager.grid) * np.float32(WATER_PER_MM))
         self.before, self.after = (imager.image(a) for a in (data, data * np.exp(paths)))
+        trues = (data - _scatter(data, shape, geometry)) * np.exp(paths)
+        signs = 1 - np.arange(geometry.views, dtype=np.float32)[:, None] % 2 * 2  # of views, which leave only noise
+        self.trues, self.noise = imager.image(trues), self._interior(imager.image(trues * signs))
         self.swings = [_swing(a * (paths > 0), geometry) for a in (data, data * np.exp(paths))]
 
     def check(self) -> None:
@@ -125,23 +131,46 @@ class _Survey:
 
     def shows_skull(self) -> bool:
         """Bone takes up little tracer. Under a bare brain's surface, by contrast, the activity only rises."""
-        scalp, bone, brain = self._layer(_SCALP), min(map(self._layer, _BONE)), self._layer(_BRAIN)
+        scalp, brain, *bones = (self._layer(self.after, depths_mm) for depths_mm in (_SCALP, _BRAIN, *_BONE))
+        bone = min(bones)
         return bone < _COLD_BONE * brain or bone < min(_BONE_DIP[0] * scalp, _BONE_DIP[1] * brain)
 
     def fills_its_surface(self) -> bool:
         """Cold matter round a uniform object absorbs most on the lines that graze it, and so darkens its rim."""
-        return self.is_uniform(self.after, _UNIFORM) and self._layer(_UNDER_WALL) > _FLAT_RIM * self._layer(_BRAIN)
+        rim, inside = (self._layer(self.trues, depths_mm) for depths_mm in (_UNDER_WALL, _BRAIN))
+        return self.is_uniform(self.trues, _UNIFORM, noisy=True) and _FLAT_RIM[0] * inside < rim < _FLAT_RIM[1] * inside
 
-    def is_uniform(self, images: Array, tolerance: float) -> bool:
-        interior = blur(images, _RIM_MM, self.voxel_mm).mean(0)[self.depth_mm.min(0) > _RIM_MM]
-        if not interior.size:
+    def is_uniform(self, images: Array, tolerance: float, noisy: bool = False) -> bool:
+        """With `noisy`, the spread that the noise of `trues` explains is allowed too."""
+        if not (interior := self._interior(images)).size:
             return False
         low, middle, high = np.percentile(interior, (1, 50, 99))
-        return bool(max(middle - low, high - middle) < tolerance * middle)
+        noise = min(np.percentile(np.abs(self.noise), 99) / middle, _MOST_NOISE) if noisy and middle > 0 else 0
+        return bool(max(middle - low, high - middle) < math.hypot(tolerance, noise) * middle)
 
-    def _layer(self, depths_mm: tuple[int, int]) -> float:
-        layer = self.after[(depths_mm[0] < self.depth_mm) & (self.depth_mm < depths_mm[1])]
+    def _interior(self, images: Array) -> Array:
+        return blur(images, _RIM_MM, self.voxel_mm).mean(0)[self.depth_mm.min(0) > _RIM_MM]
+
+    def _layer(self, images: Array, depths_mm: tuple[int, int]) -> float:
+        layer = images[(depths_mm[0] < self.depth_mm) & (self.depth_mm < depths_mm[1])]
         return float(layer.sum() / max(layer.size, 1))
+
+
+def _scatter(data: Array, outline: Outline, geometry: SinogramGeometry) -> Array:
+    """A rough estimate: wide blurs of the trues and a floor, fitted to the lines that miss the object."""
+    ahead, behind = (
+        np.array([np.interp(angles, outline.angles_rad, reach, period=2 * np.pi) for reach in outline.reach_mm])
+        for angles in (geometry.angles_rad, geometry.angles_rad + np.pi)
+    )
+    beyond_mm = np.maximum(geometry.s_mm - ahead[..., None], -geometry.s_mm - behind[..., None])
+    tails, scatter = beyond_mm > _TAIL_MM, np.zeros_like(data)
+    offsets_mm, widths_mm = geometry.s_mm[:, None] - geometry.s_mm, np.diff(geometry.edges_mm)[:, None]
+    kernels = [widths_mm / mm * np.exp(-0.5 * (offsets_mm / mm) ** 2) for mm in _SCATTER_SIGMAS_MM]
+    for _ in range(3 * bool(tails.any())):
+        trues = (data - scatter) * ~tails
+        shapes = np.stack([*(trues @ kernel for kernel in kernels), np.ones_like(data)], -1)
+        scatter = (shapes @ optimize.nnls(shapes[tails], data[tails])[0]).astype(np.float32)
+    return scatter
 
 
 def _mostly_empty(values: Array) -> bool:
