@@ -12,12 +12,15 @@ from scipy import ndimage, stats
 from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
 
+from petgan.analysis.points import crop
 from petgan.analysis.regions.atlas import REGIONS, atlas_labels
-from petgan.analysis.regions.measure import measure, place
+from petgan.analysis.regions.curves import measure_curves
+from petgan.analysis.regions.measure import Region, measure, place
 from petgan.analysis.regions.registration import find_head
 from petgan.cli.main import app
 from petgan.core.image import Image
 from petgan.io.images.labels import Labels
+from petgan.io.images.stored import ImageFacts
 from petgan.io.tables import read_table
 
 ATLAS = files("petgan") / "data" / "atlas"
@@ -152,6 +155,15 @@ def test_a_lesions_figures_match_those_of_a_gaussian(roi):
     assert {name: table["s", "unknown", "1", name] for name in wanted} == pytest.approx(wanted, rel=0.015)
 
 
+def test_the_peak_is_not_drawn_to_a_speck_with_a_higher_maximum():
+    z, y, x = 2.0 * np.indices((20, 20, 50))
+    values = 10 * ((x - 20) ** 2 + (y - 20) ** 2 + (z - 20) ** 2 < 11**2)
+    values[10, 10, 40] = 1000  # 8 in a ball of 1 mL
+    image = Image(np.float32(values), np.diag([2.0, 2, 2, 1]))
+    labels = Labels((Image(np.ones_like(image.values), image.affine_lps),), {1: "a"})
+    assert measure(image, place(labels, image), None, None)["a"]["peak"] == pytest.approx(10, rel=1e-3)
+
+
 def test_curves_give_each_frames_regional_means(roi, own, tmp_path):
     dynamic = nib.Nifti1Image(own.dataobj[..., None] * np.float32([1, 4, 2]), own.affine)
     words = "--labels", "l.nii", "--frame", "all"
@@ -164,6 +176,15 @@ def test_curves_give_each_frames_regional_means(roi, own, tmp_path):
     assert np.array([line[:3] for line in lines], float) == pytest.approx(wanted)
     assert table["s", "osem", "1", "mean"] == pytest.approx(mean * 210 / 90)
     assert (tmp_path / "r_s_osem_tacs.svg").exists()
+
+
+def test_curves_read_the_right_voxels_when_the_head_is_cut_from_a_larger_image():
+    values = np.arange(5 * 6 * 7, dtype=np.float32).reshape(5, 6, 7)
+    frames = [Image(values * level, np.diag([2.0, 3, 4, 1])) for level in (1, 2)]
+    series = type("Frames", (list,), {"starts_s": (0, 1), "durations_s": (1, 1)})(frames)
+    part, voxel = crop(frames[0], np.s_[1:4, 2:5, 3:6]), Region(np.array([[8.0], [9], [8]]), np.ones(1))
+    curves = measure_curves(series, ImageFacts(), part, {"a": voxel})
+    assert list(curves.means["a"]) == [values[2, 3, 4], 2 * values[2, 3, 4]]
 
 
 def test_real_fdg_keeps_its_values_when_moved_and_when_a_lobe_dims(roi, shared):

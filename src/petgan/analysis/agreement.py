@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from petgan.core.geometry import Coordinates
 
@@ -37,4 +37,4 @@ def p_equivalence(pairs: Coordinates, margin_percent: float) -> float:
     differences = pairs[:, 0] - pairs[:, 1]
     room = float(margin_percent / 100 * abs(pairs[:, 1].mean()) - abs(differences.mean()))
     error = float(np.std(differences, ddof=1)) / math.sqrt(len(pairs))
-    return float(stats.t.sf(room / error, len(pairs) - 1)) if error else float(room <= 0)
+    return float(special.stdtr(len(pairs) - 1, -room / error)) if error else float(room <= 0)

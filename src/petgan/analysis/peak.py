@@ -30,25 +30,30 @@ def peak(patch: Image, allowed: Callable[[list[Coordinates]], Mask]) -> float:
     """
     if max(patch.voxel_mm) > _LARGEST_VOXEL_MM:
         return np.nan
-    splits = np.ceil(np.array(patch.voxel_mm) / _STEP_MM).astype(int)
-    values, step_mm = patch.values, patch.voxel_mm / splits
+    splits, values = np.ceil(np.array(patch.voxel_mm) / _STEP_MM).astype(int), patch.values
     for axis, count in enumerate(splits):
         values = values.repeat(count, axis)
-    size = 2 * np.ceil(PEAK_RADIUS_MM / step_mm - 0.5).astype(int) + 1
-    if (size > values.shape).any():
-        return np.nan
-    ball, shape = _ball(tuple(size), tuple(step_mm)), [fft.next_fast_len(n, real=True) for n in values.shape]
+    means = ball_means(values, patch.voxel_mm / splits)
+    axes = [(np.arange(count) + 0.5) / split - 0.5 for count, split in zip(means.shape, splits, strict=True)]
+    return float(np.fmax.reduce(means[allowed(axes)], initial=np.nan))
+
+
+def ball_means(values: Array, voxel_mm: Coordinates) -> Array:
+    """The mean of the ball that is centred on each voxel; NaN unless it is wholly in view."""
+    reach, means = np.ceil(PEAK_RADIUS_MM / voxel_mm - 0.5).astype(int), np.full(values.shape, np.nan, np.float32)
+    if (2 * reach >= values.shape).any():
+        return means
+    shape, unseen = [fft.next_fast_len(n, real=True) for n in values.shape], np.isnan(values)
+    ball = fft.rfftn(_ball(tuple(2 * reach + 1), tuple(voxel_mm)), shape)
 
     def averaged(volume: Array) -> Array:
-        means = fft.irfftn(fft.rfftn(volume, shape) * fft.rfftn(ball, shape), shape)
-        return means[tuple(map(slice, size - 1, values.shape))]
+        return fft.irfftn(fft.rfftn(volume, shape) * ball, shape)[tuple(map(slice, 2 * reach, values.shape))]
 
-    means, unseen = averaged(np.nan_to_num(values)), np.isnan(values)
-    axes = zip(means.shape, size, splits, strict=True)
-    chosen = allowed([(np.arange(count) + width // 2 + 0.5) / split - 0.5 for count, width, split in axes])
+    inner = means[tuple(map(slice, reach, values.shape - reach))]
+    inner[:] = averaged(np.nan_to_num(values))
     if unseen.any():
-        chosen = chosen & (averaged(unseen.astype(np.float32)) < 1e-4)
-    return float(means[chosen].max()) if chosen.any() else np.nan
+        inner[averaged(unseen.astype(np.float32)) >= 1e-4] = np.nan
+    return means
 
 
 @lru_cache(4)

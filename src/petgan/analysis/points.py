@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -11,24 +12,25 @@ from scipy import ndimage
 
 from petgan.core.geometry import FWHM_PER_SIGMA, Array, Coordinates
 from petgan.core.image import Image
-from petgan.operators.resampling import to_index, to_lps
 
 Mask = NDArray[np.bool_]
 
 
 def transform(affine: Coordinates, points: NDArray) -> Coordinates:
-    return affine[:3, :3] @ points + affine[:3, 3:]
+    moved = affine[:3, :3] @ points
+    moved += affine[:3, 3:]
+    return moved
 
 
 def points_of(image: Image, mask: Mask | None = None) -> Coordinates:
     """The centres of the image's voxels, or of those in `mask`, in the array's order."""
     index = np.indices(image.values.shape).reshape(3, -1) if mask is None else np.array(np.nonzero(mask))
-    return to_lps(image, index.T).T
+    return transform(image.affine_lps[:, [2, 1, 0, 3]], index.astype(np.float64))
 
 
 def index_of(image: Image, points: Coordinates) -> Coordinates:
     """Fractional (z, y, x) indices."""
-    return to_index(image, points.T).T
+    return transform(np.linalg.inv(image.affine_lps)[2::-1], points)
 
 
 def interpolate(image: Image, points: Coordinates, outside: float = np.nan) -> Array:
@@ -53,7 +55,11 @@ def smooth(image: Image, fwhm_mm: float, edge: Literal["nearest", "reflect"] = "
         return image
     values = image.values
     for count, voxel_mm in zip(values.shape, image.voxel_mm, strict=True):
-        sigma = fwhm_mm / FWHM_PER_SIGMA / voxel_mm
-        matrix = ndimage.gaussian_filter1d(np.eye(count, dtype=np.float32), sigma, axis=0, mode=edge, truncate=sigmas)
+        matrix = _gaussian(count, fwhm_mm / FWHM_PER_SIGMA / voxel_mm, edge, sigmas)
         values = np.tensordot(values, matrix, (0, 1))  # and the next axis comes first
     return replace(image, values=values)
+
+
+@lru_cache(16)
+def _gaussian(count: int, sigma: float, edge: Literal["nearest", "reflect"], sigmas: float) -> Array:
+    return ndimage.gaussian_filter1d(np.eye(count, dtype=np.float32), sigma, axis=0, mode=edge, truncate=sigmas)

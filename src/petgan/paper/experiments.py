@@ -208,6 +208,7 @@ def heads(bench: Bench) -> Outcome:
                 "Check that `brainweb` holds whole brains, and that `weights` reconstruct one."
             ) from error
         placed = regions.place(labels, truth, registration)
+        placed = {name: placed[name] for name in (*REGIONS, regions.BACKGROUND)}
         true = regions.measure(truth, placed, None, None)
         for method, image in images.items():
             results = regions.measure(image, placed, None, regions.BACKGROUND)

@@ -72,6 +72,7 @@ def _sided_regions() -> NDArray[np.uint8]:
     return lookup
 
 
+@cache
 def atlas_labels(sides: bool = False) -> Labels:
     """In the template's space. With `sides`, left and right are kept apart, except in the background and the pons."""
     cerebra, more = _cerebra(), np.zeros(256, np.uint8)

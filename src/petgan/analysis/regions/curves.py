@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from petgan import __version__
+from petgan.analysis.points import crop, index_of
 from petgan.analysis.regions.measure import Region, in_voxels, mean_in
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Coordinates
@@ -31,7 +32,7 @@ class Curves:
 
 
 def measure_curves(frames: ImageSeries, facts: ImageFacts, mean: Image, regions: Mapping[str, Region]) -> Curves:
-    """Each frame's mean in the part of each region that is in view in `mean`, the frames' mean."""
+    """Each frame's mean in the part of each region that is in view in `mean`, a part of the frames' mean."""
     if frames.starts_s is None or frames.durations_s is None:
         raise PetganError(
             "its frames' times are not recorded, and curves need them. "
@@ -39,8 +40,13 @@ def measure_curves(frames: ImageSeries, facts: ImageFacts, mean: Image, regions:
         )
     if taken := set(_TIMES) & regions.keys():
         raise PetganError(f"a region may not be named {taken.pop()}, like a column of times. Rename it.")
+
+    def like_mean(frame: Image) -> Image:
+        first = np.rint(index_of(frame, mean.affine_lps[:3, 3:])[:, 0]).astype(int)
+        return crop(frame, tuple(map(slice, first, first + mean.values.shape)))
+
     voxels = [in_voxels(mean, region) for region in regions.values()]
-    means = np.array([[mean_in(frame, region) for region in voxels] for frame in frames])
+    means = np.array([[mean_in(part, own) for own in voxels] for part in map(like_mean, frames)])
     starts, by_region = np.array(frames.starts_s), dict(zip(regions, means.T, strict=True))
     return Curves(starts, starts + frames.durations_s, by_region, mean.units, facts.decay_corrected)
 

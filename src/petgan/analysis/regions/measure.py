@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
-from petgan.analysis.peak import PEAK_RADIUS_MM, peak
-from petgan.analysis.points import Mask, crop, index_of, smooth, transform, voxel_values
+from petgan.analysis.peak import PEAK_RADIUS_MM, ball_means, peak
+from petgan.analysis.points import crop, index_of, transform
 from petgan.core.geometry import Coordinates
 from petgan.core.image import Image
 from petgan.io.images.labels import Labels
-from petgan.operators.resampling import cropped
 
 if TYPE_CHECKING:
     from petgan.analysis.regions.registration import Registration
@@ -25,7 +25,7 @@ MIN_IN_VIEW = 0.25  # a smaller part does not stand for its region
 OWN_METRICS = ("mean", "sd", "volume_ml", "in_view")  # those that need no other region
 LESION_METRICS = ("max", "peak", "mtv_ml", "tlg")
 LESION_THRESHOLD = 0.41  # of the maximum, as in the EANM's guideline
-_PEAK_REACH_MM = 15.0  # how far from its rough place the peak is sought
+_PEAK_PLACES, _PEAK_REACH_MM = 3, 6.0  # the peak is sought round so many rough places, and so far from each
 _MAX_POINTS = 4_000_000
 
 Results = dict[str, dict[str, float]]  # by region, then metric
@@ -37,6 +37,16 @@ class Region:
 
     points_lps_mm: Coordinates
     volumes_ml: Coordinates
+
+
+@dataclass(frozen=True, eq=False)
+class Voxels:
+    """The voxels of an image that are in view in a region, each with the volume that it shares with the region."""
+
+    index: NDArray[np.intp]  # (3, n), as (z, y, x)
+    volumes_ml: Coordinates
+    in_view: float  # as a share of the region
+    points: int  # of the region, in them
 
 
 def place(labels: Labels, image: Image, registration: Registration | None = None) -> dict[str, Region]:
@@ -54,7 +64,7 @@ def place(labels: Labels, image: Image, registration: Registration | None = None
     for number, (chosen,) in ndimage.value_indices(np.repeat(numbers.astype(np.int64), parts**3)).items():
         members[labels.names[number]].append(chosen)
     joined = {name: np.concatenate(chosen) for name, chosen in members.items()}
-    return {name: Region(points[:, chosen], volumes[chosen]) for name, chosen in joined.items()}
+    return {name: Region(points.take(chosen, axis=1), volumes[chosen]) for name, chosen in joined.items()}
 
 
 def _parts_per_edge(labels: Image, image: Image, count: int, same_space: bool) -> int:
@@ -71,67 +81,83 @@ def measure(image: Image, regions: Mapping[str, Region], reference: str | None, 
 
     `ratio` is its mean over the mean of `reference`, and `cnr` is (mean - background mean) / background SD.
     """
-    results = {name: _describe(image, region) for name, region in regions.items()}
-    if reference is not None:
-        level = _describe(image, _both_sides(regions, reference))["mean"]
-        for metrics in results.values():
-            metrics["ratio"] = _divide(metrics["mean"], level)
-    if background is not None:
-        noise = _describe(image, _both_sides(regions, background))
-        for metrics in results.values():
-            metrics["cnr"] = _divide(metrics["mean"] - noise["mean"], noise["sd"])
+    voxels = {name: in_voxels(image, region) for name, region in regions.items()}
+    results = {name: _describe(image, own) for name, own in voxels.items()}
+
+    def whole(name: str) -> dict[str, float]:
+        return results[name] if name in results else _describe(image, in_voxels(image, _both_sides(regions, name)))
+
+    level, noise = (whole(name) if name is not None else None for name in (reference, background))
     for name, metrics in results.items():
-        metrics |= _lesion(image, in_voxels(image, regions[name]))
+        if level:
+            metrics["ratio"] = _divide(metrics["mean"], level["mean"])
+        if noise:
+            metrics["cnr"] = _divide(metrics["mean"] - noise["mean"], noise["sd"])
+        metrics |= _lesion(image, voxels[name])
     return results
 
 
-def in_voxels(image: Image, region: Region) -> Region:
-    """The centres of the image's voxels in the region, each with the volume that they share. Empty if out of view."""
-    seen = np.isfinite(voxel_values(image, region.points_lps_mm))
-    if region.volumes_ml[seen].sum() <= MIN_IN_VIEW * region.volumes_ml.sum() * (1 - 1e-9):
-        return Region(np.empty((3, 0)), np.empty(0))
-    index = np.floor(index_of(image, region.points_lps_mm[:, seen]) + 0.5).astype(int)
+def in_voxels(image: Image, region: Region) -> Voxels:
+    index, volumes = np.floor(index_of(image, region.points_lps_mm) + 0.5).astype(np.intp), region.volumes_ml
+    if not (inside := ((index >= 0) & (index < np.array(image.values.shape)[:, None])).all(axis=0)).all():
+        index, volumes = index.compress(inside, axis=1), volumes[inside]
+    if not volumes.sum() > 0:
+        return Voxels(index[:, :0], volumes[:0], 0.0, 0)
     corner = index.min(axis=1, keepdims=True)
-    shape = tuple(np.ptp(index, axis=1) + 1)
-    volumes = np.bincount(np.ravel_multi_index(tuple(index - corner), shape), region.volumes_ml[seen])
+    shape = tuple(index.max(axis=1) + 1 - corner[:, 0])
+    volumes = np.bincount(np.ravel_multi_index(tuple(index - corner), shape), volumes).astype(float)
     (filled,) = np.nonzero(volumes)
-    return Region(
-        transform(image.affine_lps, (np.unravel_index(filled, shape) + corner)[::-1]), volumes[filled].astype(float)
-    )
+    index = np.unravel_index(filled, shape) + corner
+    seen = np.isfinite(image.values[tuple(index)])
+    in_view = round(float(volumes[filled[seen]].sum() / region.volumes_ml.sum()), 9)
+    return Voxels(index.compress(seen, axis=1), volumes[filled[seen]], in_view, round(in_view * len(inside)))
 
 
-def mean_in(image: Image, region: Region) -> float:
-    values = voxel_values(image, region.points_lps_mm).astype(np.float64)
-    return _divide(float(np.nansum(values * region.volumes_ml)), float(region.volumes_ml[np.isfinite(values)].sum()))
+def mean_in(image: Image, voxels: Voxels) -> float:
+    """In any frame of the image in which the voxels were found."""
+    values, volumes = _values(image, voxels), voxels.volumes_ml * (voxels.in_view >= MIN_IN_VIEW)
+    return _divide(float(np.nansum(values * volumes)), float(volumes[np.isfinite(values)].sum()))
 
 
-def _lesion(image: Image, voxels: Region) -> dict[str, float]:
+def _values(image: Image, voxels: Voxels) -> Coordinates:
+    return image.values[tuple(voxels.index)].astype(np.float64)
+
+
+def _lesion(image: Image, voxels: Voxels) -> dict[str, float]:
     """Only a voxel that lies mostly in the region can be its maximum, or a hot neighbour's edge would be."""
-    if not voxels.volumes_ml.size:
+    if voxels.in_view < MIN_IN_VIEW:
         return dict.fromkeys(LESION_METRICS, math.nan)
-    values, volumes = voxel_values(image, voxels.points_lps_mm).astype(np.float64), voxels.volumes_ml
+    values, volumes = _values(image, voxels), voxels.volumes_ml
     own = volumes >= 0.499 * volumes.max()
     highest = float(values[own].max())
     hot = values >= LESION_THRESHOLD * highest
     sizes = (float(volumes[hot].sum()), float(volumes[hot] @ values[hot])) if highest > 0 else (math.nan, math.nan)
-    return dict(zip(LESION_METRICS, (highest, _peak(image, voxels.points_lps_mm[:, own]), *sizes), strict=True))
+    return dict(zip(LESION_METRICS, (highest, _peak(image, voxels.index.compress(own, axis=1)), *sizes), strict=True))
 
 
-def _peak(image: Image, centres: Coordinates) -> float:
-    """With the ball's centre in one of these voxels. In a large region, a Gaussian of its size shows where to look."""
-    if np.ptp(centres, axis=1).max() > 2 * _PEAK_REACH_MM:
-        around = cropped(image, centres.T, PEAK_RADIUS_MM)
-        rough = smooth(replace(around, values=np.nan_to_num(around.values)), 1.3 * PEAK_RADIUS_MM)
-        place = centres[:, voxel_values(rough, centres).argmax(), None]
-        centres = centres[:, np.abs(centres - place).max(axis=0) <= _PEAK_REACH_MM]
-    patch = cropped(image, centres.T, PEAK_RADIUS_MM + max(image.voxel_mm) / 2)
+def _peak(image: Image, index: NDArray[np.intp]) -> float:
+    """With the ball's centre in one of these voxels. The balls on their centres show where to look more closely."""
+    patch, within = _around(image, index)
+    rough = np.nan_to_num(ball_means(patch.values, np.array(image.voxel_mm))[tuple(within)], nan=-np.inf)
+    reach, peaks = np.ceil(_PEAK_REACH_MM / np.array(image.voxel_mm))[:, None], list[float]()
+    while rough.size and len(peaks) < _PEAK_PLACES:
+        near = (np.abs(index - index[:, rough.argmax(), None]) <= reach).all(axis=0)
+        peaks.append(_peak_near(*_around(image, index[:, near])))
+        index, rough = index.compress(~near, axis=1), rough[~near]
+    return float(np.fmax.reduce(peaks))
+
+
+def _peak_near(patch: Image, index: NDArray[np.intp]) -> float:
     inside = np.zeros(patch.values.shape, bool)
-    inside[tuple(np.rint(index_of(patch, centres)).astype(int))] = True
+    inside[tuple(index)] = True
+    return peak(patch, lambda axes: inside[np.ix_(*(np.rint(axis).astype(int) for axis in axes))])
 
-    def allowed(axes: list[Coordinates]) -> Mask:
-        return inside[np.ix_(*(np.rint(axis).astype(int) for axis in axes))]
 
-    return peak(patch, allowed)
+def _around(image: Image, index: NDArray[np.intp]) -> tuple[Image, NDArray[np.intp]]:
+    """The part of the image that holds a ball anywhere in these voxels, and their indices in it."""
+    margin = np.ceil(PEAK_RADIUS_MM / np.array(image.voxel_mm)).astype(int)
+    first = np.maximum(index.min(axis=1) - margin, 0)
+    return crop(image, tuple(map(slice, first, index.max(axis=1) + margin + 1))), index - first[:, None]
 
 
 def graininess(results: Results) -> float:
@@ -141,9 +167,6 @@ def graininess(results: Results) -> float:
 
 
 def _both_sides(regions: Mapping[str, Region], name: str) -> Region:
-    """The region of that name, or else its left and right together."""
-    if name in regions:
-        return regions[name]
     sides = [regions[side] for side in (f"{name}_left", f"{name}_right") if side in regions]
     return Region(np.hstack([side.points_lps_mm for side in sides]), np.hstack([side.volumes_ml for side in sides]))
 
@@ -152,17 +175,14 @@ def _divide(above: float, below: float) -> float:
     return above / below if below > 0 else math.nan
 
 
-def _describe(image: Image, region: Region) -> dict[str, float]:
-    values = voxel_values(image, region.points_lps_mm).astype(np.float64)
-    seen = np.isfinite(values)
-    values, volumes = values[seen], region.volumes_ml[seen]
-    in_view = float(volumes.sum() / region.volumes_ml.sum()) if seen.any() else 0.0
+def _describe(image: Image, voxels: Voxels) -> dict[str, float]:
+    values, volumes = _values(image, voxels), voxels.volumes_ml
     mean = sd = math.nan
-    if in_view >= MIN_IN_VIEW:
+    if voxels.in_view >= MIN_IN_VIEW:
         excess = float(np.average(values - values[0], weights=volumes))  # exactly 0 in a uniform region
         mean, squares = values[0] + excess, np.average((values - values[0] - excess) ** 2, weights=volumes)
-        sd = math.sqrt(_divide(squares * len(values), len(values) - 1))
-    return dict(zip(OWN_METRICS, (float(mean), sd, float(volumes.sum()), in_view), strict=True))
+        sd = math.sqrt(_divide(squares * voxels.points, voxels.points - 1))
+    return dict(zip(OWN_METRICS, (float(mean), sd, float(volumes.sum()), voxels.in_view), strict=True))
 
 
 def without_padding(image: Image) -> Image:

@@ -7,7 +7,7 @@ takes on the image's uptake in each tissue and lobe, so that neither the tracer 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,7 +16,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from petgan.analysis.points import Mask, interpolate, points_of, smooth, transform
+from petgan.analysis.points import Mask, index_of, interpolate, points_of, smooth, transform
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array, Coordinates
 from petgan.core.image import Image
@@ -70,6 +70,10 @@ class Template:
         """The brain and a rim that shows its edge."""
         return ndimage.binary_dilation(self.brain, iterations=3)
 
+    @cached_property
+    def core(self) -> Mask:
+        return ndimage.binary_erosion(self.brain, iterations=3)
+
     def image(self, values: np.ndarray) -> Image:
         return Image(values.astype(np.float32, copy=False), self.affine_lps)
 
@@ -88,7 +92,10 @@ class Registration:
     contrast: str  # the one that fitted
 
     def to_image(self, points: Coordinates) -> Coordinates:
-        return transform(self.affine, points + np.stack([interpolate(part, points, 0.0) for part in self.warp_mm]))
+        index = index_of(self.warp_mm[0], points)
+        return transform(
+            self.affine, points + [ndimage.map_coordinates(p.values, index, order=1) for p in self.warp_mm]
+        )
 
     def volume_scale(self, points: Coordinates) -> Coordinates:
         """The image's volume for each unit of the template's."""
@@ -171,7 +178,7 @@ def register(head: Head, template: Template) -> Registration:
         kind = sitk.AffineTransform(3) if in_view > 0.6 else sitk.Similarity3DTransform()
         affine = _fit(head.image, _imitate(seen, template, levels), template.surroundings, affine, kind)
     seen = template.view(head.image, affine)
-    match, sizes = _match(seen, template.uptake(levels), template), np.linalg.svd(affine[:3, :3], compute_uv=False)
+    match, sizes = _matcher(seen, template)(template.uptake(levels)), np.linalg.svd(affine[:3, :3], compute_uv=False)
     if not match >= MIN_MATCH:
         raise RegistrationError(f"its correlation with the template's anatomy is {match:.2f}, under {MIN_MATCH}")
     if sizes.min() < SIZE_RANGE[0] or sizes.max() > SIZE_RANGE[1]:
@@ -193,9 +200,8 @@ def carried_over(registration: Registration, mri: Head, pet: Head, template: Tem
         affine = _fit(pet.image, mri.image, mask, start, sitk.Euler3DTransform(), mutual=True) @ registration.affine
         seen = template.view(pet.image, affine)
         if np.isfinite(seen[template.brain]).mean() >= MIN_IN_VIEW:
-            fits += [
-                (_match(seen, template.uptake(levels), template), affine) for levels in template.contrasts.values()
-            ]
+            matcher = _matcher(seen, template)
+            fits += [(matcher(template.uptake(levels)), affine) for levels in template.contrasts.values()]
     match, affine = max(fits, key=lambda fit: fit[0], default=(0.0, np.eye(4)))
     if not match >= MIN_MRI_MATCH:
         raise RegistrationError(f"its correlation with the MRI's anatomy is {match:.2f}, under {MIN_MRI_MATCH}")
@@ -210,8 +216,8 @@ def _best_pose(head: Head, template: Template) -> tuple[Coordinates, str]:
         name = untried.pop(0)
         match, affine = _find_pose(head, template, uptakes[name])
         poses.append((match, affine, name))
-        seen = template.view(head.image, affine)
-        rivals = {other: _match(seen, uptakes[other], template) for other in untried}
+        matcher = _matcher(template.view(head.image, affine), template)
+        rivals = {other: matcher(uptakes[other]) for other in untried}
         if match >= max([SURE_MATCH, *rivals.values()]):
             break
         untried.sort(key=rivals.__getitem__, reverse=True)
@@ -224,7 +230,7 @@ def _find_pose(head: Head, template: Template, uptake: Image) -> tuple[float, Co
     mask = coarsened(template.image(template.surroundings), 6.0).values > 0.5
     starts = _search(moving, head.centre_lps_mm, fixed, mask)
     fits = [_fit(moving, fixed, mask, start, sitk.Similarity3DTransform(), quick=True) for start in starts]
-    matches = [_match(template.view(head.image, affine), uptake, template) for affine in fits]
+    matches = [_matcher(template.view(head.image, affine), template)(uptake) for affine in fits]
     return max(matches), fits[int(np.argmax(matches))]
 
 
@@ -265,18 +271,26 @@ def _gain(seen: Array, expected: Image) -> Array:
     return above / below
 
 
-def _match(seen: Array, expected: Image, template: Template) -> float:
+def _matcher(seen: Array, template: Template) -> Callable[[Image], float]:
     """Correlation of the detail well inside the brain, where a blob of the right outline has nothing to show."""
-    inner = ndimage.binary_erosion(template.brain, iterations=3) & np.isfinite(seen)
+    inner = template.core & np.isfinite(seen)
+    if inner.sum() <= 1000:
+        return lambda _: 0.0
+    box = ndimage.find_objects(inner.view(np.uint8))[0]
+    box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)  # with an empty edge
+    inner = inner[box]
+
+    def totals(values: Array) -> Array:
+        kept = template.image(np.where(inner, values[box], 0))
+        return np.array([smooth(kept, fwhm_mm).values[inner] for fwhm_mm in (8.0, 40.0)])
 
     def detail(values: Array) -> Array:
-        def mean(fwhm_mm: float) -> Array:
-            total, weight = (smooth(template.image(np.where(inner, v, 0)), fwhm_mm).values for v in (values, 1))
-            return total[inner] / weight[inner]
+        fine, coarse = totals(values) / weights
+        return fine / coarse.clip(1e-3)
 
-        return mean(8.0) / mean(40.0).clip(1e-3)
-
-    return float(_correlation(detail(seen), detail(expected.values))) if inner.sum() > 1000 else 0.0
+    weights = totals(np.ones_like(seen))
+    own = detail(seen)
+    return lambda expected: float(_correlation(own, detail(expected.values)))
 
 
 def _imitate(seen: Array, template: Template, start: Coordinates) -> Image:
