@@ -21,7 +21,9 @@ from petgan.core.geometry import Array
 from petgan.core.segments import MM_PER_PS, Reader, Segment
 from petgan.core.sinogram import Correction, noted
 from petgan.corrections.coarse import Coarse
+from petgan.operators.blur import smooth
 
+_SMOOTHING_MM = 14.0  # noise in a prediction would flatten its slope
 _SAMPLE = 3_000_000  # events; more would add nothing
 _DECISIVE, _LEAST_SLOPE = 5.0, 0.25  # in standard errors, and as a share of the prediction
 _LEAST_OFFSET_MM = 2.0  # a smaller error in the time offset is harmless, and within what this check can tell
@@ -163,7 +165,8 @@ def check_conventions(coarse: Coarse) -> Conventions:
     along_mm = np.subtract(tof.centres_mm, np.mean(tof.centres_mm))[:, None] + 0 * slope if tof else 0 * slope
     events = min(float(coarse.prompts.sum()), along_mm.size * layout.geometry.views * layout.geometry.bins)
     count, along, tilt = _event_sums(coarse, data.events(), int(events / _SAMPLE) | 1, [0 * slope + 1, along_mm, slope])
-    sampled, image = float(count.sum() / coarse.prompts.sum()), coarse.first_image
+    sampled = float(count.sum() / coarse.prompts.sum())
+    image = smooth(coarse.first_image, _SMOOTHING_MM, coarse.voxel_mm)
     efficiency, integral, moment = sampled * coarse.efficiency, coarse.project(image), _first_moment(coarse, image)
     trues = efficiency * integral
     mean, found = trues + sampled * coarse.additive, Conventions()

@@ -3,7 +3,7 @@
 Timing blur is broad and oblique lines are gentle, so each transaxial line is traced once, for all planes, with its
 sum kept apart for nodes along it. Every segment and TOF bin of that line is a short sum over those nodes:
 
-1. trace: a sparse product takes the (pixels, planes) image to (lines, nodes, planes);
+1. trace: a sparse product takes the (pixels, planes) image to (nodes, lines, planes);
 2. shear: a sparse product moves each node along the axis, to where each stored plane crosses it;
 3. timing: a small dense product takes the nodes to TOF bins.
 
@@ -31,7 +31,7 @@ from petgan.operators.blur import gaussian_matrix
 from petgan.operators.planar import SparseRows, bin_position
 from petgan.operators.support import Lattice
 
-_BAND_LINES = 128
+_BAND_LINES = 48  # which keeps a band's buffers in a core's own cache
 _WIDEST_BAND_MM = 40.0
 _LONGEST_NODE_MM = 40.0
 _NODE_RISE = 1.3  # planes that the steepest line climbs along one node
@@ -180,7 +180,7 @@ class CylindricalProjector:
         self._trace, self._untrace = _matched(*self._footprints(angles_rad), self._starts[-1], system.device)
 
     def _footprints(self, angles_rad: Coordinates) -> tuple[NDArray[np.int32], Array]:
-        """Distance-driven weights, as in the planar projector, and their rows: (band, view, bin, node)."""
+        """Distance-driven weights, as in the planar projector, and their rows: (band, node, view, bin)."""
         system, geometry = self.system, self.system.layout.geometry
         cos, sin = np.cos(angles_rad).astype(np.float32), np.sin(angles_rad).astype(np.float32)
         x_mm, y_mm = system.xy_mm.astype(np.float32).T[..., None]
@@ -198,11 +198,12 @@ class CylindricalProjector:
         high -= first
         steps = max(int(np.ceil((high + sway + np.maximum(per_view * odd_turn, 0)).max(initial=0) - 1e-4)), 1)
 
-        middles, nodes = np.zeros((len(angles_rad), geometry.bins + 2), np.int32), np.zeros(geometry.bins + 2, np.int32)
+        middles = np.zeros((len(angles_rad), geometry.bins + 2), np.int32)  # with a bin that no band has at either end
+        nodes, strides = np.zeros((2, geometry.bins + 2), np.int32)
         for band, start in zip(system.bands, self._starts, strict=False):
             lines = np.arange(len(angles_rad) * band.width).reshape(-1, band.width)
-            middles[:, 1:][:, band.bins] = start + lines * band.nodes + band.nodes // 2
-            nodes[1:][band.bins] = band.nodes
+            middles[:, 1:][:, band.bins] = start + lines + band.nodes // 2 * lines.size
+            nodes[1:][band.bins], strides[1:][band.bins] = band.nodes, lines.size
         node = np.rint(along_mm / np.float32(system.node_mm)).astype(np.int32)
         first_bin, view_start = first.astype(np.int32), np.arange(len(angles_rad), dtype=np.int32) * len(nodes)
         path_mm = np.float32(system.pixel_mm**2 / 2 / angles) / half_mm
@@ -217,14 +218,15 @@ class CylindricalProjector:
             count = nodes.take(index)
             weights[:, step] = overlap * path_mm * ((count > 0) & (overlap > 1e-5))
             count >>= 1
-            rows[:, step] = middles.take(index + view_start) + np.maximum(np.minimum(node, count), -count)
+            rows[:, step] = np.maximum(np.minimum(node, count), -count) * strides.take(index)
+            rows[:, step] += middles.take(index + view_start)
         return rows.reshape(len(rows), -1), weights.reshape(len(rows), -1)
 
     def project(self, image: Tensor) -> Iterator[Tensor]:
         sheets, stored = self._trace @ image, self.system.layout.planes
         for band, start, stop in zip(self.system.bands, self._starts, self._starts[1:], strict=False):
             lines = self.view_count * band.width
-            sheet = sheets[start:stop].view(lines, band.nodes, -1).permute(1, 2, 0).contiguous().view(-1, lines)
+            sheet = sheets[start:stop].view(band.nodes, lines, -1).transpose(1, 2).contiguous().view(-1, lines)
             sheared = (band.shear @ sheet).view(band.nodes, -1)
             timed = sheared.new_empty(len(self.system.tof_bins), stored * lines)
             for planes, weights in band.timing:
@@ -246,7 +248,7 @@ class CylindricalProjector:
                 else:
                     torch.mm(weights.T, timed[:, run], out=sheared[:, run])
             sheet = (band.unshear @ sheared.view(-1, lines)).view(band.nodes, -1, lines)
-            sheets[start:stop].view(lines, band.nodes, -1).copy_(sheet.permute(2, 0, 1))
+            sheets[start:stop].view(band.nodes, lines, -1).copy_(sheet.transpose(1, 2))
         return self._untrace @ sheets
 
     def forward(self, image: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache, partial, reduce
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, interpolate, pad
+from torch.nn.functional import avg_pool2d, interpolate, one_hot, pad
 
 from petgan.core.data import BACKGROUND, Additive, AttenuationMap, ProjectionData, direct_sum, parts_of
 from petgan.core.device import memory_bytes, release_memory
@@ -31,7 +31,7 @@ from petgan.recon.run import Estimate, solve
 _MU_PIXEL_MM = 4.0  # about the detector's own resolution
 _SHARE_CELL_MM, _SHARE_VIEWS = 8.0, 42  # how finely an additive term's shares of the TOF bins are kept
 _MODEL_ERROR = 0.03  # of the signal: what sampling and inexact corrections leave unexplained
-_MISFIT_SUBSETS, _MISFIT_SLAB_MM = 2, 28.0
+_MISFIT_SUBSETS, _MISFIT_SLAB_MM, _MISFIT_STRIP_MM = 2, 28.0, 20.0
 _NOISE_SUBSETS, _NOISE_FWHM_MM = 3, 24.0
 _SCATTER_DOUBT, _RANDOMS_DOUBT = 0.25, 0.02  # how far too low each estimate may be, outside the body
 _LEAST_TRUES = 0.05  # of the prompts, for the first image
@@ -298,14 +298,16 @@ class VolumeModel:
         return image
 
     def misfit(self, image: Tensor) -> float:
-        """Over cells of a TOF bin, a band and a slab: in each view, or summed over views if that shows more."""
+        """Over cells of a TOF bin, a strip and a slab: in each view, or summed over views if that shows more."""
         blurred, means, counts = self._blur.forward(image), [], []
         for views, subset in zip(self._views, self._parts, strict=False):
             factors = views.factors.split([band.width for band in self._system.bands], -1)
             bands = zip(views.listed.projector.project(blurred), factors, strict=True)
             means.append(torch.stack([self._cells(band * factor) for band, factor in bands]).add_(views.background))
             counts.append(torch.stack([self._cells(band) for band in views.listed.spread(subset.counts.float())]))
-        mean, found = torch.cat(means, -1).double(), torch.cat(counts, -1).double()
+        starts_mm = [band.bins.start * self.lattice.geometry.bin_mm for band in self._system.bands]
+        strips = one_hot(torch.tensor(starts_mm).div(_MISFIT_STRIP_MM).long()).T.to(self.device, torch.float64)
+        mean, found = (torch.tensordot(strips, torch.cat(cells, -1).double(), 1) for cells in (means, counts))
         return max(_misfit(found, mean), _misfit(found.sum(-1), mean.sum(-1)))
 
 
