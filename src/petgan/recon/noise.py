@@ -55,7 +55,7 @@ def measure(sinogram: Sinogram, system: System) -> Measurement:
 
     mean = local(data, live).clamp_min_(0)
     gain = live if multiplier is None else multiplier / multiplier.mean().clamp_min(1e-30)
-    if sinogram.statistics is Statistics.POISSON:
+    if sinogram.statistics == Statistics.POISSON:
         shift = torch.zeros_like(data) if background is None else background.clamp_min(0) / unit
         shift = shift if multiplier is None else shift * multiplier
         variance = gain * (mean + shift)
