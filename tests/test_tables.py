@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from petgan.core.errors import PetganError
+from petgan.io.manifest import read_manifest
 from petgan.io.tables import Row, read_label_names, read_table, write_table
+from petgan.workflows.reconstruct_options import ReconstructOptions
 
 CLEAN = [Row("s1", "osem", "all", "value", 1.5), Row("s1", "gan", "all", "value", 2000.25)]
 
@@ -153,3 +155,9 @@ def test_windows_code_pages(tmp_path, monkeypatch, encoding, own, names):
     monkeypatch.setattr("locale.getencoding", lambda: own)
     text = "subject;a\n" + "".join(f"{name};1,5\n" for name in names.split())
     assert [row.subject for row in read(tmp_path, text.encode(encoding))] == names.split()
+
+
+def test_a_manifests_missing_values_leave_the_option_as_it_is(tmp_path):
+    (tmp_path / "m.csv").write_text('"","input","subject","norm","decay","scatter"\n"1","a.hs","NA",NA,#N/A,none\n')
+    ((_, options, _),) = read_manifest(tmp_path / "m.csv", ReconstructOptions())
+    assert options.given() == {"subject": "NA", "scatter_correction": False}

@@ -49,7 +49,8 @@ def read_manifest(path: Path, options: Asked) -> Iterator[tuple[Path, Asked, Col
     for line, row in rows.items():
         if not row["input"]:
             raise PetganError(f"{path}: line {line} has no input. Name a scan there, or remove the line.")
-        values: dict[str, Any] = {name: row[name] for name in columns if row[name] and name not in fractional}
+        texts = (name for name in columns if name not in fractional)
+        values: dict[str, Any] = {name: row[name] for name in texts if _is_given(name, row[name])}
         values |= {name: numbers[line, name] for name in fractional if not math.isnan(numbers[line, name])}
         for name in values.keys() & declared.keys():
             if declared[name].kind is Path or (name == "weights" and os.path.exists(_beside(path, row[name]))):  # noqa: PTH110
@@ -66,6 +67,11 @@ def _table(path: Path, headings: dict[str, str]) -> Table:
     if lines and os.path.isfile(_beside(path, next(iter(lines.values())))):  # noqa: PTH113 - any text may stand there
         return Table(path, ",", ["input"], {n: {"input": line} for n, line in lines.items()})
     return read_cells(path, headings, MAX_BYTES)
+
+
+def _is_given(column: str, cell: str) -> bool:
+    """R and Excel fill an empty cell with a mark. A subject's initials may look the same."""
+    return bool(cell) and (column == "subject" or cell.upper() not in ("NA", "N/A", "#N/A", "<NA>", "NAN", "-"))
 
 
 def _is_comment(path: Path, row: Mapping[str, str]) -> bool:
