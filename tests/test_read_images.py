@@ -15,7 +15,7 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK
-from ball_scan import write_scan
+from ball_scan import petgan, write_scan
 from pydicom import Dataset
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, RLELossless, generate_uid
 from scipy.spatial.transform import Rotation
@@ -651,3 +651,23 @@ def test_every_file_of_a_map_is_an_input(tmp_path):
     nibabel.Nifti1Pair(ramp(AXIAL), AXIAL).to_filename(tmp_path / "pair.img")
     for files in (slices, [tmp_path / "mu.mhd", tmp_path / "mu.raw"], [tmp_path / "pair.hdr", tmp_path / "pair.img"]):
         assert set(input_files(scan, LoadOptions(mu_map=files[0]))) == {scan, tmp_path / "a.s", *files}
+
+
+def test_info_describes_an_image_in_one_file(tmp_path):
+    keys = dict(Units="SUV", FrameDuration=[60], FrameTimesStart=[0])
+    facts = json.loads(petgan("info", write_nifti(tmp_path / "a.nii.gz", **keys), "--json").output)
+    assert (facts["kind"], facts["matrix"], facts["voxel_mm"]) == ("NIfTI image", [7, 6, 5], [2, 3, 4])
+    assert (facts["suv_factor"], facts["frame_durations_s"]) == (1, [60])
+    assert "SUV cannot be computed" in petgan("info", write_ecat(tmp_path / "a.v", 0)).output
+
+
+@pytest.mark.parametrize(("creator", "tag"), [("SIEMENS MED PT", (0x71, 0x22)), ("GEMS_PETD_01", (0x09, 0x0D))])
+def test_a_vendors_decay_time_is_known_by_its_creator_too(tmp_path, creator, tag):
+    drug = dataset(RadionuclideTotalDose=2e8, RadionuclideHalfLife=6586.2, RadiopharmaceuticalStartTime="090000")
+    times = dict(SeriesDate="20240301", SeriesTime="123000", AcquisitionTime="105000", DecayCorrection="START")
+    body = dict(Units="BQML", PatientWeight=70, RadiopharmaceuticalInformationSequence=[drug])
+    for file in write_series(tmp_path, Manufacturer="anonymous", **times, **body):
+        item = pydicom.dcmread(file)
+        item.private_block(tag[0], creator, create=True).add_new(tag[1], "DT", "20240301100000")
+        item.save_as(file)
+    assert_in_place(read_image(tmp_path, suv=True), SUV_FACTOR)

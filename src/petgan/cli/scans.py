@@ -13,7 +13,7 @@ from petgan.io.scans.options import LoadOptions
 
 Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A header, its data file, list mode, .h5, .npy or .npz.")]
 _UNITS = {"_mm": "mm", "_s": "s", "_deg": "degrees", "_bq": "Bq", "_kg": "kg"}
-_CAPITALS = {"tof": "TOF", "fwhm": "FWHM", "lps": "LPS"}
+_CAPITALS = {"tof": "TOF", "fwhm": "FWHM", "lps": "LPS", "suv": "SUV"}
 
 
 def _shown(value: Any) -> str:

@@ -139,11 +139,10 @@ def output_file(
         arriving = files_in(staging / "new")
         for name in arriving:
             _check_file(path.parent / name, overwrite)
-        earlier = path.exists() or _signed(arriving, path.parent)
-        leaving = [name for name in arriving if earlier and (path.parent / name).exists()]
-        if len(arriving) > 1:
-            _check_way(path.parent, leaving, arriving)
+        leaving = [name for name in arriving if (path.parent / name).exists()]
         _spare(path.parent, leaving, inputs)
+        if not (path.exists() or _signed(leaving, path.parent)):
+            _check_way(path.parent, [], leaving)
         if len(arriving) == 1:
             rename(staging / "new" / arriving[0], path.parent / arriving[0])
         else:

@@ -51,8 +51,7 @@ def new_study(subject: str, start: datetime | None, identity: bytes) -> Dataset:
 
 def join_study(own: Dataset, like: Path, start: datetime | None, same_frame: bool = False) -> Dataset:
     """Take the patient and study from a DICOM file or folder, and its frame of reference only if asked."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pydicom warns of every irregular value in the other system's file
+    with warnings.catch_warnings(action="ignore"):  # pydicom warns of every irregular value in the other system's file
         source = _one_study(like)
         _check_date(like, source, start)
         study = Dataset()

@@ -22,7 +22,7 @@ _QUOTED = re.compile(r""" "[^"]*" | '[^']*' """, re.VERBOSE)
 _STIR_HEADERS = {".s": ".hs", ".v": ".hv"}
 _HEADER_SUFFIXES = {".hdr", ".mhdr", ".hs", ".hv", ".h33"}
 _STIR_ENDS = {"headin": "HF", "feetin": "FF"}
-_STIR_ROTATIONS = {"supine": "S", "prone": "P", "left": "DL", "right": "DR"}
+STIR_ROTATIONS = {"supine": "S", "prone": "P", "left": "DL", "right": "DR"}
 _KINDS = {"float": "f", "shortfloat": "f", "longfloat": "f", "signedinteger": "i", "signedint": "i"}
 _KINDS |= {"unsignedinteger": "u", "unsignedint": "u"}
 
@@ -143,11 +143,24 @@ class Header:
         if end in unstated and rotation in unstated:
             return None
         try:
-            lying = "S" if rotation in unstated else _STIR_ROTATIONS[rotation]
+            lying = "S" if rotation in unstated else STIR_ROTATIONS[rotation]
             return ("HF" if end in unstated else _STIR_ENDS[end]) + lying
         except KeyError as unknown:
             choices = ", ".join(PATIENT_POSITIONS)
             raise self.error(f"{unknown} is no patient position. Set 'patient orientation' to {choices}.") from None
+
+    def voxel_key(self, axis: int) -> str:
+        return self.first(f"scaling factor (mm/pixel) [{axis}]", f"scale factor (mm/pixel) [{axis}]")
+
+    def member_names(self) -> list[str]:
+        """The subheaders that a main header lists."""
+        listed = sum(key.startswith("dataset[") for key in self.entries)
+        if listed != self.integer("total number of data sets", listed) or not listed:
+            raise self.error(f"it lists {listed} data sets, which is not the stated total. Export the set again.")
+        members = [self.items(f"data set [{index + 1}]") for index in range(listed)]
+        if any(len(items) < 2 for items in members):
+            raise self.error("a 'data set' line is missing or names no subheader. Write {code,subheader,data file}.")
+        return [PureWindowsPath(items[1]).name for items in members]
 
     def payload(self) -> Payload:
         return self.embedded or Payload.whole(self.data_path())

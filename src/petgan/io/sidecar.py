@@ -13,6 +13,7 @@ from pydicom import Dataset
 from petgan.core.isotopes import find_isotope
 from petgan.core.sinogram import Correction, ScanInfo
 from petgan.io.atomic import read_json
+from petgan.io.cohort import IMAGE, SIDECAR
 from petgan.io.dicom import FILE_PATTERN
 
 FORMAT_VERSION = 1
@@ -30,13 +31,13 @@ def write_sidecar(path: Path, infos: Sequence[ScanInfo], study: Dataset, own: di
 
 def unlisted_files(folder: Path) -> list[str]:
     """Patterns for the files of a result whose sidecar lists none: one of version 0.1, or a damaged one."""
-    sidecar, slices = read_json(folder / "image.json"), f"dicom/{FILE_PATTERN}"
+    sidecar, slices = read_json(folder / SIDECAR), f"dicom/{FILE_PATTERN}"
     if not (str(sidecar.get("Software")).startswith("petgan") if sidecar else any(folder.glob(slices))):
         return []
     corrected = sidecar.get("CorrectionOptions", {})
     traced = any(note.startswith(("Motion: ", "No motion stands out")) for note in sidecar.get("Notes", ()))
     maps = ["attenuation_map.nii.gz", "attenuation_map.png"] * bool(corrected.get("attenuation"))
-    return ["image.json", "image.nii.gz", "preview.png", slices, *maps, *["motion.csv", "motion.png"] * traced]
+    return [SIDECAR, IMAGE, "preview.png", slices, *maps, *["motion.csv", "motion.png"] * traced]
 
 
 def _scan(info: ScanInfo) -> dict[str, Any]:

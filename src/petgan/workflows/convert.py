@@ -14,7 +14,7 @@ from petgan import __version__
 from petgan.core.data import ProjectionData
 from petgan.core.dead_bins import fill_gaps
 from petgan.core.errors import PetganError
-from petgan.core.progress import Progress
+from petgan.core.progress import Progress, part
 from petgan.core.reorganisation import reorganise as reorganise_stack
 from petgan.core.sinogram import Sinogram, Totals, missing, noted
 from petgan.corrections.scan import LoadOptions, Rebinning, Scan, input_files, open_scan
@@ -66,8 +66,7 @@ class _Pass:
     """One reading of a scan, bed by bed, with its progress and summary."""
 
     def __init__(self, path: Path, options: LoadOptions, progress: Progress | None) -> None:
-        self._progress = progress or (lambda fraction: None)
-        self.scan = open_scan(path, options, lambda fraction: self._progress(fraction / 2))
+        self.scan, self._progress = open_scan(path, options, part(progress, 0, 0.5)), part(progress, 0.5, 1)
         self._notes: dict[str, None] = {}
         self._totals: list[Totals] = []
 
@@ -79,7 +78,7 @@ class _Pass:
             self._notes |= dict.fromkeys(data.info.notes)
             self._totals += filter(None, [data.totals() if callable(data.totals) else data.totals])
             yield frame, bed, data
-            self._progress(0.5 + (frame + (bed + 1) / self.scan.beds) / len(self.scan) / 2)
+            self._progress((frame + (bed + 1) / self.scan.beds) / len(self.scan))
 
     def stacks(self) -> Iterator[tuple[int, int, Sinogram]]:
         return self._each(lambda frame, bed: self.scan[frame][bed])

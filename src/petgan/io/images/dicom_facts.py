@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
@@ -92,8 +93,8 @@ class Timing:
         """A later reconstruction can move Series Time past the scan, and can leave out the scan's first frames."""
         first, maker = self.first, self.first.text("Manufacturer").upper()
         series, acquired = self._moment(first, "SeriesTime", "SeriesDate"), self.acquired(first)
-        tag = next((tag for name, tag in _DECAY_TIME_TAGS.items() if maker.startswith(name)), None)
-        if tag and (private := self._stamp(first.text(tag))):  # anonymisers shift every date but this one
+        stamps = (self._stamp(first.text(tag)) for name, tag in _DECAY_TIME_TAGS.items() if _is_of(name, first, tag))
+        if private := next(filter(None, stamps), None):  # anonymisers shift every date but this one
             return _nearest(private, acquired or series or private)
         if not acquired or (series and timedelta(0) <= acquired - series < timedelta(hours=18)):
             return series
@@ -127,7 +128,7 @@ class Timing:
         dose, weight_kg = self.drug.number("RadionuclideTotalDose") or 0, item.number("PatientWeight")
         dose_bq = dose if dose > _MAX_MBQ else dose * 1e6
         dosing = Dosing(weight_kg, item.number("PatientSize"), item.text("PatientSex"), dose_bq, self.half_life_s)
-        if units_of(item) == "counts" and "PHILIPS" in item.text("Manufacturer").upper():
+        if units_of(item) == "counts" and _is_of("PHILIPS", item, _PHILIPS_FACTORS["SUV"]):
             scales = ((factor, units) for units, tag in _PHILIPS_FACTORS.items() if (factor := item.number(tag)))
             dosing = replace(dosing, scale=next(scales, None))
         dosing = replace(dosing, attenuation_corrected=not _lacks_attenuation(item))
@@ -173,6 +174,12 @@ class Timing:
             kvp=first.number("KVP"),
             notes=tuple(notes),
         )
+
+
+def _is_of(maker: str, item: Slice, tag: int) -> bool:
+    """Whether a private tag is this maker's. Anonymisers and converters may lose its creator, or the manufacturer."""
+    names = item.text(tag & 0xFFFF0000 | 0x0010), item.text("Manufacturer")
+    return any(re.search(rf"\b{maker}", name.upper()) for name in names)
 
 
 def _nearest(clock: datetime, anchor: datetime) -> datetime:

@@ -15,6 +15,7 @@ from PIL import ImageOps
 from petgan.core.errors import PetganError
 from petgan.core.geometry import Array
 from petgan.core.image import Image
+from petgan.io.cohort import IMAGE
 from petgan.io.images.registry import ALL_FRAMES, FORMATS, read_image
 from petgan.io.images.stored import is_dicom
 
@@ -35,9 +36,9 @@ def open_image_folder(folder: Path) -> ImageFolder:
     if not folder.is_dir():
         raise PetganError(f"{folder}: no such folder. Give a folder of images.")
     files = [p for p in sorted(folder.rglob("*")) if not any(n.startswith(".") for n in p.relative_to(folder).parts)]
-    results = {p.parent for p in files if p.name == "image.nii.gz"}  # their previews and DICOM are not further images
+    results = {p.parent for p in files if p.name == IMAGE}  # their previews and DICOM are not further images
     previews = {p.with_name("preview.png") for p in files if p.name == "dataset.json"}
-    files = [p for p in files if p.name == "image.nii.gz" or (results.isdisjoint(p.parents) and p not in previews)]
+    files = [p for p in files if p.name == IMAGE or (results.isdisjoint(p.parents) and p not in previews)]
     files = [p for p in files if p.is_file() and (_is_whole(p) or (is_dicom(p) and p.name.upper() != "DICOMDIR"))]
     readers, digest = [], hashlib.sha256()
     for path in dict.fromkeys(p if _is_whole(p) else p.parent for p in files):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 
@@ -22,7 +22,10 @@ def read_interfile(path: Path, *_: object) -> StoredImage:
     header = read_header(header_beside(path) or path)
     if "data set [1]" not in header or "matrix size [1]" in header:
         return _read_one(header)
-    parts = [_read_one(part) for part in _subheaders(header)]
+    paths = {name: existing(header.path.parent / name) for name in header.member_names()}
+    if absent := [name for name, found in paths.items() if not found]:
+        raise header.error(f"it lists '{absent[0]}', which is missing. Put that file beside it.")
+    parts = [_read_one(read_header(found)) for found in filter(None, paths.values())]
     if any(not np.allclose(part.affine_lps, parts[0].affine_lps, atol=0.01) for part in parts):
         raise header.error("its images lie in different places. Give the .v.hdr of one of them.")
     return replace(
@@ -33,16 +36,6 @@ def read_interfile(path: Path, *_: object) -> StoredImage:
         starts_s=per_frame([start for part in parts for start in part.starts_s or ()], len(parts)),
         durations_s=per_frame([duration for part in parts for duration in part.durations_s or ()], len(parts)),
     )
-
-
-def _subheaders(main: Header) -> list[Header]:
-    headers: list[Header] = []
-    while items := main.items(f"data set [{len(headers) + 1}]"):
-        name = PureWindowsPath(items[min(1, len(items) - 1)]).name
-        if not (found := existing(main.path.parent / name)):
-            raise main.error(f"it lists '{name}', which is missing. Put that file beside it.")
-        headers.append(read_header(found))
-    return headers
 
 
 def _read_one(header: Header) -> StoredImage:
@@ -100,7 +93,7 @@ def _read_one(header: Header) -> StoredImage:
 
 def _voxel_mm(header: Header) -> Coordinates:
     """Along x, y and z."""
-    keys = [header.first(f"scaling factor (mm/pixel) [{n}]", f"scale factor (mm/pixel) [{n}]") for n in (1, 2, 3)]
+    keys = [header.voxel_key(axis) for axis in (1, 2, 3)]
     x, y = header.number(keys[0]), header.number(keys[1])
     in_pixels = header.first("centre-centre slice separation (pixels)", "slice thickness (pixels)")
     z = header.number(in_pixels) * x if in_pixels in header and keys[2] not in header else header.number(keys[2])

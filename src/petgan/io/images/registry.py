@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +14,12 @@ import numpy as np
 
 from petgan.core.errors import PetganError
 from petgan.core.image import Image, ImageSeries, ascending
-from petgan.core.naming import names_in
+from petgan.core.naming import RECORD, names_in
+from petgan.io.cohort import IMAGE
 from petgan.io.images.stored import ImageFacts, StoredImage, decoding, is_dicom, starts_with
 from petgan.io.interfile import header_beside
 
 ALL_FRAMES = "mean"
-_RESULT = "image.nii.gz"
-_COHORT_TABLE = "cohort.csv"
 
 
 class Format(NamedTuple):
@@ -111,14 +111,9 @@ def read_series(path: Path | str, *, series: str | None = None, suv: bool = Fals
     return frames_of(Path(path), open_image(Path(path), series), suv, missing)
 
 
-def read_facts(path: Path, series: str | None = None) -> ImageFacts:
-    """From the headers alone."""
-    return open_image(path, series, gaps=True).facts
-
-
 def read_names(path: Path, series: str | None = None) -> tuple[str, str]:
     """The subject and method that `read_labelled` gives, from the headers alone."""
-    return _names(path, read_facts(path, series))
+    return _names(path, open_image(path, series, gaps=True).facts)
 
 
 def is_image(path: Path) -> bool:
@@ -127,15 +122,20 @@ def is_image(path: Path) -> bool:
     return path.is_dir() or path.name.lower().endswith(suffixes) or (path.is_file() and _is_analyze(path))
 
 
+def format_of(path: Path) -> Format | None:
+    named = (known for known in FORMATS if path.name.lower().endswith(known.suffixes))
+    claiming = (known for known in FORMATS if path.is_file() and known.claims(path))
+    return FORMATS[-1] if path.is_dir() else next(chain(named, claiming), None)
+
+
 def open_image(path: Path, series: str | None = None, modality: str = "PT", gaps: bool = False) -> StoredImage:
     if not path.exists():
         raise PetganError(f"{path}: no such file or folder. Check the name.")
-    if (path / _RESULT).is_file():
-        path /= _RESULT
+    if (path / IMAGE).is_file():
+        path /= IMAGE
     elif results := _results_in(path):
         raise PetganError(f"{path}: is a folder of {len(results)} result(s). Give one of them, such as {results[0]}.")
-    known = FORMATS[-1] if path.is_dir() else next((f for f in FORMATS if path.name.lower().endswith(f.suffixes)), None)
-    if not (known := known or next((f for f in FORMATS if path.is_file() and f.claims(path)), None)):
+    if not (known := format_of(path)):
         names = ", ".join(known.name for known in FORMATS)
         raise PetganError(f"{path}: is not an image. Give {names} or a petgan output folder.")
     module, function = known.reader.split(".")
@@ -189,14 +189,14 @@ def expand_cohorts(paths: Iterable[Path]) -> list[Path]:
     found: list[Path] = []
     given = list(map(Path, paths))
     for path in given:
-        if path.name != _COHORT_TABLE or len(given) == 1:  # which OUT/* lists beside the results
-            found += [path] if (path / _RESULT).is_file() else _results_in(path) or [path]
+        if path.name != RECORD or len(given) == 1:  # which OUT/* lists beside the results
+            found += [path] if (path / IMAGE).is_file() else _results_in(path) or [path]
     return found
 
 
 def _results_in(folder: Path) -> list[Path]:
     """A cohort's results lie in SUBJECT or SUBJECT/METHOD. Hidden folders are the remains of killed runs."""
-    found = (file.parent for depth in ("*", "*/*") for file in folder.glob(f"{depth}/{_RESULT}"))
+    found = (file.parent for depth in ("*", "*/*") for file in folder.glob(f"{depth}/{IMAGE}"))
     return sorted(result for result in found if not any(p.startswith(".") for p in result.relative_to(folder).parts))
 
 

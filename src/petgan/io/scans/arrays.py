@@ -23,7 +23,7 @@ _VALUES, _DELAYEDS, _LIVE = ("sinogram", "prompts"), ("delayeds", "randoms"), ("
 
 
 def claims(path: Path) -> bool:
-    return path.suffix.lower() in (".npy", ".npz")
+    return path.suffix.lower() in (".npy", ".npz") and not path.is_dir()
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:
@@ -114,11 +114,8 @@ def _describe(path: Path, overrides: Overrides) -> Source:
     def read(target: Layout) -> Counts:
         randoms = None if delayeds is None else Blocks.in_memory(path, layout, delayeds)
         counts = Blocks.in_memory(path, layout, values).counts(target, randoms)
-        return (
-            counts
-            if live is None
-            else replace(counts, factors={"valid bins": lambda segment: (live != 0).astype(np.float32)})
-        )
+        factors = {} if live is None else {"valid bins": lambda segment: (live != 0).astype(np.float32)}
+        return replace(counts, factors=factors)
 
     raw_3d = layout.is_3d and Correction.NORMALISATION not in info.corrections
     sums = PlaneSums.RING_PAIRS if raw_3d else PlaneSums.EVEN

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from petgan.core.errors import PetganError
+from petgan.io.images.stored import starts_with
 from petgan.io.interfile import Header, Payload, existing, parse_header, plain
 
 _MARK = bytes(128) + b"DICM"
@@ -26,8 +27,7 @@ def wrapper_of(path: Path) -> Path | None:
         return None
     if path.suffix.lower() == ".bf":
         return existing(path.with_suffix(".dcm")) or existing(path.with_suffix(".IMA"))
-    with path.open("rb") as file:
-        return path if path.suffix.lower() == ".ptd" or file.read(len(_MARK)).endswith(b"DICM") else None
+    return path if path.suffix.lower() == ".ptd" or starts_with(path, b"DICM", 128) else None
 
 
 def _dataset(file: BinaryIO, path: Path) -> tuple[Any, Payload | None]:

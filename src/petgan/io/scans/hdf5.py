@@ -22,6 +22,7 @@ from petgan.core.reorganisation import Reorganised, fold, folded_geometry
 from petgan.core.segments import Layout
 from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.core.source import Counts, ScanFile, Source, Sources
+from petgan.io.images.stored import starts_with
 from petgan.io.scans import keys as scan_keys
 from petgan.io.scans.blocks import Blocks, check_sizes, check_values
 from petgan.io.scans.hdf5_arrays import FORMAT, VERSION, member, opened, store
@@ -34,10 +35,7 @@ _MOMENTS = ("scan_start", "injection_time")
 
 
 def claims(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(8) == b"\x89HDF\r\n\x1a\n" or path.suffix.lower() in (".h5", ".hdf5")
+    return path.is_file() and (starts_with(path, b"\x89HDF\r\n\x1a\n") or path.suffix.lower() in (".h5", ".hdf5"))
 
 
 def _attributes(geometry: SinogramGeometry, info: ScanInfo) -> dict[str, Any]:

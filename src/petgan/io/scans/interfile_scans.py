@@ -7,7 +7,7 @@ from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from itertools import pairwise
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from petgan.core.errors import PetganError
@@ -79,17 +79,6 @@ def kind_of(header: Header) -> Kind:
     return Kind.SIEMENS if header.is_siemens else Kind.STIR
 
 
-def member_names(header: Header) -> list[str]:
-    """The subheaders that a main header lists."""
-    listed = sum(key.startswith("dataset[") for key in header.entries)
-    if listed != header.integer("total number of data sets", listed) or not listed:
-        raise header.error(f"it lists {listed} data sets, which is not the stated total. Export the set again.")
-    members = [header.items(f"data set [{index + 1}]") for index in range(listed)]
-    if any(len(items) < 2 for items in members):
-        raise header.error("a 'data set' line is missing or names no subheader. Write {code,subheader,data file}.")
-    return [PureWindowsPath(items[1]).name for items in members]
-
-
 def _on_one_clock(sources: list[Source]) -> list[Source]:
     """Subheaders can each have their own study time. Refer them all to the earliest."""
     starts = [start for source in sources if (start := source.info.scan_start)]
@@ -139,7 +128,7 @@ def _members(main: Header, members: dict[str, Header | None], overrides: Overrid
         raise main.error(f"its subheader '{absent[0]}' is missing. Put it beside the main header.")
     # Old tools keep the tracer in the main header.
     headers = [
-        replace(own, entries=main.entries | own.entries) for name in member_names(main) if (own := members[name])
+        replace(own, entries=main.entries | own.entries) for name in main.member_names() if (own := members[name])
     ]
     in_set = scan_keys.InSet.of(headers)
     return [describe_siemens(header, overrides, in_set=in_set) for header in headers]
@@ -155,11 +144,10 @@ def _of_other(header: Header, kind: Kind) -> dict[str, Any]:
     if kind == Kind.NORM:
         return norm.facts(header)
     if kind == Kind.IMAGE_SET:
-        return facts | {"data_sets": member_names(header)}
-    sizes = (header.first(f"scaling factor (mm/pixel) [{n}]", f"scale factor (mm/pixel) [{n}]") for n in (1, 2, 3))
+        return facts | {"data_sets": header.member_names()}
     return facts | {
         "matrix": [header.integer(f"matrix size [{axis}]", 1) for axis in (1, 2, 3)],
-        "voxel_mm": [header.number(key, None) for key in sizes],
+        "voxel_mm": [header.number(header.voxel_key(axis), None) for axis in (1, 2, 3)],
         "units": header.text("quantification units", None),
         "patient_position": header.patient_position,
         "corrections_applied": header.items("applied corrections"),
@@ -170,7 +158,7 @@ def _facts(header: Header, kind: Kind) -> dict[str, Any]:
     if kind in REFUSALS:
         return _of_other(header, kind)
     if kind == Kind.SET:
-        return {"data_sets": member_names(header)}
+        return {"data_sets": header.member_names()}
     facts: dict[str, Any] = {}
     if blocks := _listed(header, "scan data type description"):
         facts["blocks"] = [f"{blocks.count(name)} of {name}" for name in dict.fromkeys(blocks)]
@@ -191,7 +179,7 @@ def claims(path: Path) -> bool:
 
 def from_header(header: Header) -> ScanFile:
     kind = kind_of(header)
-    paths = {name: existing(header.path.parent / name) for name in member_names(header)} if kind == Kind.SET else {}
+    paths = {name: existing(header.path.parent / name) for name in header.member_names()} if kind == Kind.SET else {}
     members = {name: read_header(path) if path else None for name, path in paths.items()}
     files = [header.path]
     for each in filter(None, members.values() or [header]):

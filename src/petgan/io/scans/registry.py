@@ -9,6 +9,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from petgan.core.errors import PetganError
 from petgan.core.overrides import AS_STORED, Overrides
 from petgan.core.sinogram import Correction, missing
 from petgan.core.source import NoScanError, ScanFile, Source, Sources
@@ -87,13 +88,14 @@ def describe_file(path: str | Path, overrides: Overrides = AS_STORED) -> Facts:
     facts: Facts = {"version": INFO_VERSION, "file": str(path), "kind": None}
     facts |= dict.fromkeys(("scanner", "views", "bins", "planes", "tof_bins", "arc_corrected"))
     try:
-        file = None if Path(path).is_dir() else identify(path)
-    except DicomImageError:
-        file = None
-    if file is None:
-        from petgan.io.images.info import describe_dicom
+        file = identify(path)
+    except PetganError as error:
+        from petgan.io.images.info import describe_dicom, describe_image
 
-        return facts | {"notes": []} | describe_dicom(Path(path))
+        dicom = Path(path).is_dir() or isinstance(error, DicomImageError)
+        if not (image := (describe_dicom if dicom else describe_image)(Path(path))):
+            raise
+        return facts | {"notes": []} | image
     try:
         described = _of_sources(file.describe(overrides))
     except NoScanError as error:

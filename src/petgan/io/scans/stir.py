@@ -18,12 +18,12 @@ from petgan.core.scanners import UNKNOWN, Scanner, mashing_rad
 from petgan.core.segments import Layout, Segment, TimeOfFlight
 from petgan.core.sinogram import ScanInfo, Sinogram, Statistics
 from petgan.core.source import Counts, Source
-from petgan.io.interfile import Header
+from petgan.io.interfile import STIR_ROTATIONS, Header
 from petgan.io.scans import keys as scan_keys
 from petgan.io.scans.blocks import MAX_SIDE, Blocks, block_bytes, check_length, check_sizes
 from petgan.io.scans.keys import length_mm
 
-_ROTATIONS = {"S": "supine", "P": "prone", "DL": "left", "DR": "right"}
+_ROTATIONS = {term: word for word, term in STIR_ROTATIONS.items()}
 _NOMINAL_RADIUS_MM = 400.0
 
 
