@@ -35,6 +35,7 @@ def read(tmp_path, text, decimal=None):
         "subject osem gan\n1 s1 1.5 2000.25\n",
         ",Unnamed: 0,index,subject,osem,gan\n0,0,7,s1,1.5,2000.25\n",
         "Obs    subject    osem    gan\n\n  1    s1    1.5    2000.25  \n",
+        "subject,osem,gan,Difference,CaseNum,filter_$\ns1,1.5,2000.25,1998.75,7,1\nMedian,1,2,1\nQ1,1,2,1\n",
         "# subject,osem,gan\n# checked, twice\ns1,1.5,2000.25\n",
         'subject,osem,gan,note\ns1,1.5,2000.25,"moved,\nthen slept"\n',
         "subject,osem,gan\ns1,1.5,2000.25\n\nMean ± SD,1.5 ± 0,2 ± 0\nMax,1,2\n95% CI,1,2\nTotal (n = 1),1,2\n",
@@ -129,7 +130,7 @@ def test_subjects_keep_their_names(tmp_path, name, encoding):
     assert read(tmp_path, f"subject;a\n{name};1\n".encode(encoding))[0].subject == name
 
 
-@pytest.mark.parametrize("mark", [".", ".a", "._", "#NULL!", "#DIV/0!", "<NA>", " "])
+@pytest.mark.parametrize("mark", [".", ".a", "._", "#NULL!", "#DIV/0!", "#ЗНАЧ!", "<NA>", " "])
 def test_missing_values_of_other_programs(tmp_path, mark):
     rows = read(tmp_path, f"subject;a\ns;{mark}\nt;1,5\n")
     assert math.isnan(rows[0].value) and rows[1].value == 1.5
@@ -161,3 +162,11 @@ def test_a_manifests_missing_values_leave_the_option_as_it_is(tmp_path):
     (tmp_path / "m.csv").write_text('"","input","subject","norm","decay","scatter"\n"1","a.hs","NA",NA,#N/A,none\n')
     ((_, options, _),) = read_manifest(tmp_path / "m.csv", ReconstructOptions())
     assert options.given() == {"subject": "NA", "scatter_correction": False}
+
+
+@pytest.mark.parametrize("last", ["Среднее,2.57,3.03", "平均,2.6,3.0", "Totale,7.7,9.1", "N,3,3", "Écart-type,0.6,0.8"])
+def test_a_summary_row_is_known_by_its_values_in_any_language(tmp_path, last):
+    table = "subject,osem,gan\np1,2.0,2.3\np2,3.1,3.8\np3,2.6,3.0\n"
+    with pytest.raises(PetganError, match="a summary of the rows above"):
+        read(tmp_path, table + last)
+    assert len(read(tmp_path, table + "phantom,2.57,3.5")) == 8

@@ -8,10 +8,11 @@ import locale
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice, product, zip_longest
+from itertools import islice, product, takewhile, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +26,8 @@ WHOLE = "all"  # the region of a measurement that has none
 SUBJECT_HEADING = r"(subject|participant|patient)s?(id)?|id"
 
 _MAX_TITLE_ROWS = 50
+_LEAST_SUMMARISED = 3  # subjects
+_DERIVED = re.compile(r"diff(erence)?|delta", re.I)  # a column that is no method
 _MEASUREMENTS = {
     "subject": SUBJECT_HEADING,
     "method": r"(method|algorithm|reconstruction)s?",
@@ -40,15 +43,16 @@ _UNICODE = ("utf_8", "utf_16")
 _CODE_PAGES = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gbk", "cp949", "cp950")
 # Another alphabet read as a Latin one: a run of accents and signs, or a sign inside a word.
 _GARBLED = re.compile(r"[\xa1-\u02ff\u2018-\u203a]{4}|[A-Za-z][£¥¯³¹¾¿][a-zà-ÿ]")
-_MISSING = re.compile(r"|[-,\u2013\u2014]|\.[a-z_]?|<?n/?a>?|nan|null|none|#(n/a|nv|[a-z/0]+[!?])", re.I)
+_MISSING = re.compile(r"|[-,\u2013\u2014]|\.[a-z_]?|<?n/?a>?|nan|null|none|#(n/a|nv|[\w/]+[!?])", re.I)
 _ROW_NUMBERS = re.compile(
-    r"x(\.\d+)?|v1|\.{3}\d+|unnamed: [\d.]+|index|level_0|obs|#|n[or]\.?|_n_?|row(names?|id)?", re.I
+    r"x(\.\d+)?|v1|\.{3}\d+|unnamed: [\d.]+|index|level_0|obs|#|n[or]\.?|_n_?|row(names?|id)?|\$?casenum|filter_\$",
+    re.I,
 )
 _SUMMARY = re.compile(
     r"(sub)?totals?|sum(me|mary)?|means?|average|avg|median|overall|st(d?ev|dd?ev)|deviation|variance|m(in|ax)imum"
     r"|mittelwert|gesamt|moyenne|promedio|gemiddelde"
 )
-_SUMMARY_OR_NAME = re.compile(r"sd|std|sem?|min|max|count|cv|iqr|ci|range|error|dev|all|media|pvalue|test")
+_SUMMARY_OR_NAME = re.compile(r"sd|std|sem?|min|max|count|cv|iqr|ci|range|error|dev|all|media|pvalue|test|q[13]")
 _SUMMARY_FILLER = re.compile(r"grand|group|cohort|of|and|standard|subjects|patients|values?|[nsdpt]")
 _NUMBER = {
     decimal: re.compile(
@@ -280,7 +284,26 @@ def read_table(path: Path, decimal: str | None = None) -> list[Row]:
         rows.append(Row(subject, method, region, metric, value))
     if not rows:
         raise PetganError(f"{path}: there are no measurements under the header. Add a row for each subject.")
+    _refuse_statistics(path, rows)
     return rows
+
+
+def _refuse_statistics(path: Path, rows: list[Row]) -> None:
+    """A summary in any language: a word after numbered subjects, whose values are one statistic of theirs."""
+    subjects = list(dict.fromkeys(row.subject for row in rows))
+    numbered = set(takewhile(re.compile(r"\d").search, subjects))
+    if not _LEAST_SUMMARISED <= len(numbered) < len(subjects):
+        return
+    import statistics
+
+    name, columns = subjects[len(numbered)], defaultdict[tuple[object, ...], list[float]](list)
+    for row in rows:
+        columns[row[1:4]] += [row.value] * (row.subject in numbered and math.isfinite(row.value))
+    own = [(row.value, columns[row[1:4]]) for row in rows if row.subject == name and columns[row[1:4]][1:]]
+    for statistic in (statistics.mean, statistics.median, statistics.stdev, sum, len) if own else ():
+        found = ((value, statistic(above)) for value, above in own)
+        if all(math.isclose(value, exact, rel_tol=0.005) or value == round(exact, 1) for value, exact in found):
+            raise PetganError(f"{path}: '{name}' seems to be a summary of the rows above it. Remove it, or number it.")
 
 
 def _without_summaries(table: Table) -> Table:
@@ -325,7 +348,10 @@ def _number_columns(table: Table) -> dict[str, dict[str, str]]:
         return bool(filled) and all(text[0].isalpha() and text.casefold() != "inf" for text in filled)
 
     role = "metric" if "method" in header else "method"
-    return {name: {role: name} for name in header if name not in _MEASUREMENTS and not is_remark(name)}
+    named = (
+        name for name in header if name not in _MEASUREMENTS and not (role == "method" and _DERIVED.fullmatch(name))
+    )
+    return {name: {role: name} for name in named if not is_remark(name)}
 
 
 def read_label_names(path: Path) -> dict[int, str]:
