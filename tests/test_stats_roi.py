@@ -128,10 +128,9 @@ def test_an_mri_or_a_template_guides_a_users_atlas(roi, shared, tmp_path):
     nib.save(nib.Nifti1Image(labels, nib.affines.from_matvec(np.eye(3), (-5, 26, 2))), "genu.nii")
     nib.save(head_of(shared, "T1", (-10, 0, -15), 90), "a_t1.nii")
     pet, own = head_of(shared, "amyloid", (8, 4, 12)), ("--labels", "genu.nii", "--label-space", "mni", "--overwrite")
-    table = roi({"a": pet, "b": pet}, "--mri", "{subject}_t1.nii", *own)
-    assert table["a", "unknown", "1", "mean"] > 0.9
+    table = roi({"a_osem": pet, "a_fbp": cylinder(), "b_osem": pet}, "--mri", "{subject}_t1.nii", *own)
+    assert table["a", "osem", "1", "mean"] > 0.9 and math.isnan(table["a", "fbp", "1", "mean"])
     assert "subject 'b'" in roi.result.stderr and "b_t1.nii: no such file" in roi.result.stderr
-    roi({"a": cylinder()}, "--mri", "a_t1.nii", *own)
     assert "MRI's anatomy" in roi.result.stderr
     grey, white = (nib.load(str(ATLAS / f"icbm152_{name}.nii.gz")).slicer[::2, ::2, ::2] for name in ("grey", "white"))
     nib.save(nib.Nifti1Image(grey.get_fdata() / 2 + white.get_fdata(), grey.affine), "mine.nii")

@@ -135,8 +135,10 @@ def plot_planes(truth: Array, panels: Sequence[tuple[str, str, Array]], aspect: 
     window = tuple(slice(max(at[0] - 2, 0), at[-1] + 3) if at.size else slice(None) for at in spans)
     true = truth[window]
     top = 1.15 * float(np.abs(true).max()) or 1.0
-    figure = Figure(figsize=(2.2 * (len(panels) + 1) + 0.8, 5.9), layout="constrained")
-    above, below = figure.subplots(2, len(panels) + 1)
+    width_in = 2.2 * (len(panels) + 1) + 1.2
+    figure, right = Figure(figsize=(width_in, 5.9)), 1 - 1.2 / width_in
+    margins = dict(left=0.05 / width_in, right=right, top=0.92, bottom=0.06, wspace=0.04, hspace=0.06)
+    above, below = figure.subplots(2, len(panels) + 1, gridspec_kw=margins)
     for axes in (*above, *below):
         axes.set(xticks=[], yticks=[], frame_on=False)
     grey: Any = dict(cmap="gray_r", vmin=0, vmax=top, aspect=aspect)
@@ -150,6 +152,6 @@ def plot_planes(truth: Array, panels: Sequence[tuple[str, str, Array]], aspect: 
         upper.set_title("\n".join(_short(line, 26) for line in title.split("\n")), fontsize=11)
         error = lower.imshow(plane[window] - true, cmap="RdBu_r", vmin=-top / 2, vmax=top / 2, aspect=aspect)
         lower.set_xlabel(caption, fontsize=12)
-    figure.colorbar(shown, ax=list(above), shrink=0.8, pad=0.01, label="activity")
-    figure.colorbar(error, ax=list(below), shrink=0.8, pad=0.01, label="difference")
+    for picture, bottom, label in ((shown, 0.55, "activity"), (error, 0.11, "difference")):
+        figure.colorbar(picture, figure.add_axes((right + 0.1 / width_in, bottom, 0.1 / width_in, 0.32)), label=label)
     return figure

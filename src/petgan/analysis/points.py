@@ -16,7 +16,7 @@ from petgan.core.image import Image
 Mask = NDArray[np.bool_]
 
 
-def transform(affine: Coordinates, points: NDArray) -> Coordinates:
+def transform(affine: NDArray, points: NDArray) -> Coordinates:
     moved = affine[:3, :3] @ points
     moved += affine[:3, 3:]
     return moved
@@ -24,8 +24,8 @@ def transform(affine: Coordinates, points: NDArray) -> Coordinates:
 
 def points_of(image: Image, mask: Mask | None = None) -> Coordinates:
     """The centres of the image's voxels, or of those in `mask`, in the array's order."""
-    index = np.indices(image.values.shape).reshape(3, -1) if mask is None else np.array(np.nonzero(mask))
-    return transform(image.affine_lps[:, [2, 1, 0, 3]], index.astype(np.float64))
+    flat = np.arange(image.values.size) if mask is None else np.flatnonzero(mask)
+    return transform(image.affine_lps, np.array(np.unravel_index(flat, image.values.shape)[::-1], np.float64))
 
 
 def index_of(image: Image, points: Coordinates) -> Coordinates:

@@ -51,20 +51,24 @@ class Voxels:
 
 def place(labels: Labels, image: Image, registration: Registration | None = None) -> dict[str, Region]:
     """The regions in the space of `image`. With no registration, the labels are in that space already."""
-    grid, filled = labels.layers[0], [np.nonzero(layer.values) for layer in labels.layers]
-    numbers = np.concatenate([layer.values[at] for layer, at in zip(labels.layers, filled, strict=True)])
-    index = np.hstack(filled)[::-1].astype(np.float64)
-    parts = _parts_per_edge(grid, image, len(numbers), registration is None)
+    grid, members = labels.layers[0], {name: [np.empty(0, int)] for name in labels.names.values()}
+    for layer in labels.layers:
+        filled = np.flatnonzero(layer.values != 0)
+        for number, at in ndimage.value_indices(layer.values.ravel()[filled].astype(np.int64)).items():
+            members[labels.names[number]].append(filled[at])
+    voxels = {name: np.concatenate(flat) for name, flat in members.items()}
+    parts = _parts_per_edge(grid, image, sum(map(len, voxels.values())), registration is None)
     within = (np.indices((parts,) * 3).reshape(3, -1) + 0.5) / parts - 0.5
-    points = transform(grid.affine_lps, (index[:, :, None] + within[:, None]).reshape(3, -1))
-    volumes = np.full(points.shape[1], abs(np.linalg.det(grid.affine_lps)) / parts**3 / 1000)
-    if registration is not None:
-        points, volumes = registration.to_image(points), volumes * registration.volume_scale(points)
-    members: dict[str, list[np.ndarray]] = {name: [np.empty(0, int)] for name in labels.names.values()}
-    for number, (chosen,) in ndimage.value_indices(np.repeat(numbers.astype(np.int64), parts**3)).items():
-        members[labels.names[number]].append(chosen)
-    joined = {name: np.concatenate(chosen) for name, chosen in members.items()}
-    return {name: Region(points.take(chosen, axis=1), volumes[chosen]) for name, chosen in joined.items()}
+
+    def region(flat: NDArray[np.intp]) -> Region:
+        index = np.array(np.unravel_index(flat, grid.values.shape)[::-1])
+        points = transform(grid.affine_lps, (index[:, :, None] + within[:, None]).reshape(3, -1))
+        volumes = np.full(points.shape[1], abs(np.linalg.det(grid.affine_lps)) / parts**3 / 1000)
+        if registration is None:
+            return Region(points, volumes)
+        return Region(registration.to_image(points), volumes * registration.volume_scale(points))
+
+    return {name: region(flat) for name, flat in voxels.items()}
 
 
 def _parts_per_edge(labels: Image, image: Image, count: int, same_space: bool) -> int:
@@ -110,7 +114,7 @@ def in_voxels(image: Image, region: Region) -> Voxels:
     index = np.unravel_index(filled, shape) + corner
     seen = np.isfinite(image.values[tuple(index)])
     in_view = round(float(volumes[filled[seen]].sum() / region.volumes_ml.sum()), 9)
-    return Voxels(index.compress(seen, axis=1), volumes[filled[seen]], in_view, round(in_view * len(inside)))
+    return Voxels(index.compress(seen, axis=1), volumes[filled[seen]], in_view, round(in_view * len(region.volumes_ml)))
 
 
 def mean_in(image: Image, voxels: Voxels) -> float:

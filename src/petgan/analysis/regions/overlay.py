@@ -39,7 +39,7 @@ def draw_overlay(
     image: Image, labels: Labels, registration: Registration | None, cuts: Sequence[Cut] | None = None
 ) -> NDArray[np.uint8]:
     """RGB pixels of six planes of the labels' space, as radiologists view them. By default they cross the labels."""
-    points = np.hstack([points_of(layer, layer.values > 0) for layer in labels.layers])
+    points = points_of(labels.layers[0], np.logical_or.reduce([layer.values > 0 for layer in labels.layers]))
     low, high = points.min(axis=1), points.max(axis=1)
     if cuts is None:
         shares = ((2, 0.125), (2, 0.375), (2, 0.625), (2, 0.875), (1, 0.5), (0, 0.5))

@@ -99,10 +99,14 @@ class Registration:
 
     def volume_scale(self, points: Coordinates) -> Coordinates:
         """The image's volume for each unit of the template's."""
+        return np.linalg.det(self.affine) * interpolate(self._stretch, points, 1.0).clip(0)
+
+    @cached_property
+    def _stretch(self) -> Image:
         grid = self.warp_mm[0]
         slopes = np.stack([np.stack(list(np.gradient(part.values))[::-1], axis=-1) for part in self.warp_mm], axis=-2)
         stretch = np.linalg.det(np.eye(3) + slopes @ np.linalg.inv(grid.affine_lps[:3, :3])).astype(np.float32)
-        return np.linalg.det(self.affine) * interpolate(replace(grid, values=stretch), points, 1.0).clip(0)
+        return replace(grid, values=stretch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,12 +215,17 @@ def carried_over(registration: Registration, mri: Head, pet: Head, template: Tem
 def _best_pose(head: Head, template: Template) -> tuple[Coordinates, str]:
     """And the contrast that gives it. Each pose that is found shows which contrast to try next."""
     uptakes = {name: template.uptake(levels) for name, levels in template.contrasts.items()}
-    untried, poses = list(uptakes), []
+    moving, mask = smooth(head.image, 10.0), coarsened(template.image(template.surroundings), 6.0)
+    untried, poses, search = list(uptakes), [], _searcher(moving, head.centre_lps_mm, mask)
     while untried:
         name = untried.pop(0)
-        match, affine = _find_pose(head, template, uptakes[name])
+        fixed, found = smooth(coarsened(uptakes[name], 6.0), 8.0), []
+        for start in search(fixed):
+            affine = _fit(moving, fixed, mask.values > 0.5, start, sitk.Similarity3DTransform(), quick=True)
+            matcher = _matcher(template.view(head.image, affine), template)
+            found.append((matcher(uptakes[name]), affine, matcher))
+        match, affine, matcher = max(found, key=lambda fit: fit[0])
         poses.append((match, affine, name))
-        matcher = _matcher(template.view(head.image, affine), template)
         rivals = {other: matcher(uptakes[other]) for other in untried}
         if match >= max([SURE_MATCH, *rivals.values()]):
             break
@@ -224,20 +233,14 @@ def _best_pose(head: Head, template: Template) -> tuple[Coordinates, str]:
     return max(poses, key=lambda pose: pose[0])[1:]
 
 
-def _find_pose(head: Head, template: Template, uptake: Image) -> tuple[float, Coordinates]:
-    """The best match that a similarity reaches, and that similarity."""
-    moving, fixed = smooth(head.image, 10.0), smooth(coarsened(uptake, 6.0), 8.0)
-    mask = coarsened(template.image(template.surroundings), 6.0).values > 0.5
-    starts = _search(moving, head.centre_lps_mm, fixed, mask)
-    fits = [_fit(moving, fixed, mask, start, sitk.Similarity3DTransform(), quick=True) for start in starts]
-    matches = [_matcher(template.view(head.image, affine), template)(uptake) for affine in fits]
-    return max(matches), fits[int(np.argmax(matches))]
+def _searcher(moving: Image, centre: Coordinates, mask: Image) -> Callable[[Image], list[Coordinates]]:
+    """For any uptake on the mask's grid, the best few distinct poses.
 
-
-def _search(moving: Image, centre: Coordinates, fixed: Image, mask: Mask) -> list[Coordinates]:
-    """The best few distinct poses among all rotations about the body's axis, nods to 45 degrees, and three heights."""
-    chosen = np.random.default_rng(0).choice(mask.sum(), 600, replace=False)
-    points, expected = points_of(fixed, mask)[:, chosen], fixed.values[mask][chosen]
+    It tries all rotations about the body's axis, nods to 45 degrees, and three heights.
+    """
+    inside = mask.values > 0.5
+    chosen = np.random.default_rng(0).choice(inside.sum(), 600, replace=False)
+    points = points_of(mask, inside)[:, chosen]
     angles = list(itertools.product(range(-45, 46, 15), (-20, 0, 20, 180), range(0, 360, 20)))
     turns = _ADULT_SIZE * Rotation.from_euler("xyz", angles, degrees=True).as_matrix()
     poses = np.tile(np.eye(4), (3 * len(turns), 1, 1))
@@ -246,11 +249,15 @@ def _search(moving: Image, centre: Coordinates, fixed: Image, mask: Mask) -> lis
     poses[:, 2, 3] += np.repeat([-25.0, 0.0, 25.0], len(turns))
     placed = poses[:, :3, :3] @ points + poses[:, :3, 3:]
     seen = interpolate(moving, np.concatenate(placed, axis=1)).reshape(len(poses), -1)
-    distinct: list[int] = []
-    for pose in np.argsort(-_correlation(seen, expected))[:200]:
-        if all(np.linalg.norm(placed[pose] - placed[other], axis=0).mean() > 22 for other in distinct):
-            distinct.append(pose)
-    return list(poses[distinct[:6]])
+
+    def search(fixed: Image) -> list[Coordinates]:
+        distinct: list[int] = []
+        for pose in np.argsort(-_correlation(seen, fixed.values[inside][chosen]))[:200]:
+            if all(np.linalg.norm(placed[pose] - placed[other], axis=0).mean() > 22 for other in distinct):
+                distinct.append(pose)
+        return list(poses[distinct[:6]])
+
+    return search
 
 
 def _correlation(seen: Array, expected: Array) -> Array:

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +74,19 @@ class _Job:
     mri: Path | None
     dynamic: bool
 
+    @cached_property
+    def anatomy(self) -> tuple[Registration, Head]:
+        """The head in the subject's MRI, after its registration."""
+        from petgan.analysis.regions.registration import RegistrationError, find_head, register
+
+        assert self.mri and self.template
+        try:
+            image = self.study.read_aid(self.mri, "MR")
+            with blaming(self.mri):
+                return register(head := find_head(image), self.template), head
+        except PetganError as error:  # one subject's missing MRI must not stop the others
+            raise RegistrationError(str(error).rstrip(".")) from error
+
 
 def measure_regions(
     images: Paths,
@@ -138,9 +151,7 @@ def _write_curves(table: Path, sections: Sequence[_Section]) -> tuple[list[str],
             from petgan.analysis.plots import plot_curves
 
             name = folder_name(f"{table.stem}_{entry.subject}_{entry.method}")
-            if f"{name}_tacs.tsv".casefold() in map(
-                str.casefold, files
-            ):  # the names differ only in what a file's cannot
+            if f"{name}_tacs.tsv".casefold() in map(str.casefold, files):  # alike as names of files
                 name += f"_{len(files) + 1}"
             files.append((path := table.with_name(f"{name}_tacs.tsv")).name)
             write_curves(path, curves)
@@ -183,19 +194,10 @@ def _register(scans: Iterable[_Scan], job: _Job) -> Iterator[_Section]:
 
 def _fit(head: Head, job: _Job) -> Registration:
     from petgan.analysis.regions.atlas import atlas_template
-    from petgan.analysis.regions.registration import RegistrationError, carried_over, find_head, register
+    from petgan.analysis.regions.registration import carried_over, register
 
-    assert job.template is not None
-    if job.mri is None:
-        return register(head, job.template)
-    try:
-        image = job.study.read_aid(job.mri, "MR")
-        with blaming(job.mri):
-            mri = find_head(image)
-            anatomy = register(mri, job.template)
-    except PetganError as error:  # one subject's missing MRI must not stop the others
-        raise RegistrationError(str(error).rstrip(".")) from error
-    return carried_over(anatomy, mri, head, atlas_template())
+    assert job.template
+    return carried_over(*job.anatomy, head, atlas_template()) if job.mri else register(head, job.template)
 
 
 def _failed(scans: Sequence[_Scan], plan: Plan, error: Exception) -> _Section:
