@@ -105,6 +105,15 @@ def test_new_data_under_the_old_size_and_time_are_noticed(scans, tmp_path, chang
     assert (petgan(*command).exit_code, statuses(tmp_path / "out")) == (1, ["failed", "failed"])
 
 
+def test_each_scan_of_a_cohort_has_its_own_dose(scans, tmp_path):
+    manifest = tmp_path / "doses.csv"
+    manifest.write_text(f"input,dose\n{scans[0]},140\n{scans[1]},280\n", encoding="utf-8")
+    assert petgan("reconstruct", manifest, "-o", tmp_path / "out", *QUICK).exit_code == 0
+    sidecars = sorted((tmp_path / "out").glob("*/image.json"))
+    assert [json.loads(path.read_text())["InjectedRadioactivity"] for path in sidecars] == [140, 280]
+    assert "one patient" in petgan("reconstruct", *scans[:2], "-o", tmp_path / "b", *QUICK, "--dose", 140).stderr
+
+
 def test_changed_weights_are_noticed(scans, tmp_path):
     weights = Path(shutil.copy(shipped_weights()["compact"], tmp_path / "w.safetensors"))
     command = ("reconstruct", *scans[:2], "-o", tmp_path / "out", *SMALL, "--weights", weights)

@@ -7,11 +7,11 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from petgan.core.errors import PetganError
-from petgan.core.sinogram import noted
 from petgan.core.source import Source
 from petgan.io.scans.options import LoadOptions
 
 _MOST_HALF_LIVES = 12  # from the injection to the scan
+_NOTE = "The injection is"
 _LATEST_S = 600.0  # a dynamic scan may start so long before the injection
 _DAY = timedelta(days=1)
 
@@ -55,4 +55,5 @@ def with_injection(source: Source, options: LoadOptions) -> Source:
     when = f"{delay_s / 60:.1f} min before the scan, whose header starts it at {start:%H:%M:%S %Z}".strip()
     if not -_LATEST_S <= delay_s <= _MOST_HALF_LIVES * (info.half_life_s or _DAY.total_seconds()):
         raise PetganError(f"{source.path}: an injection {when}, cannot be right. Add its zone, or give `uptake_min`.")
-    return noted(replace(source, info=replace(info, injection_time=injected)), f"The injection is {when}.")
+    notes = tuple(note for note in info.notes if not note.startswith(_NOTE))  # an imported file may bring its own
+    return replace(source, info=replace(info, injection_time=injected, notes=(*notes, f"{_NOTE} {when}.")))

@@ -26,8 +26,9 @@ from petgan.workflows.reconstruct_options import ReconstructOptions
 
 CHECKED_BYTES = 2**28  # a larger input is known by its size and time, as reading it twice would slow the run
 # These describe one scan, as files and geometry do. All other options must agree among the results of a method.
-_OWN = {"subject", "weight_kg", "like_frame", "calibration", "mu_scale", "mu_shift_mm", "keep_seed", "turns"}
-_OWN |= {"reference_frame", *Overrides.declared()}
+_OWN = {"like_frame", "calibration", "mu_scale", "mu_shift_mm", "keep_seed", "turns"}
+_OF_ONE_PATIENT = ("subject", "like", "weight_kg", "dose_mbq", "injection_time", "scan_start")
+_OWN |= {"reference_frame", "uptake_min", *_OF_ONE_PATIENT, *Overrides.declared()}
 _OWN_IN_MANIFEST = {"psf_fwhm_mm", "frames", "keep"}
 _AT_DOSE = "-keep-"  # between a method's name and its fraction of the counts
 _NO_EFFECT = {"device", "label", "weights_sha256", "mu_check"}
@@ -63,8 +64,8 @@ def plan(
     options = options.updated({"keep": keeps[0]}) if keeps else options
     digest, weights = cache(_file_digest), cache(lambda spec, sha256: locate(spec, sha256).sha256)
     earlier, scans = read_record(out), _scans(sources, options, digest)
-    for name in ("subject", "like", "weight_kg"):
-        if getattr(options, name) and len(scans) > 1:
+    for name in _OF_ONE_PATIENT:
+        if (vars(options) | vars(options.load))[name] and len(scans) > 1:
             raise PetganError(f"`{name}`: would file several scans as one patient. Use a manifest's column for it.")
     if len(variants) > 1 and any(scan.options.label for scan in scans):
         raise PetganError("`label`: names one method, but there are several. Run them one by one.")
