@@ -45,7 +45,7 @@ def iterations(name, folder, library, repeats):
     data = petgan.open_scan(folder / "scan.l", options).data()
     layout, geometry = data.layout, data.geometry
     lattice = lattice_of(data, Grid(256, 2.0))
-    model, system = VolumeModel(data, lattice, 14, 4.4), system_for(layout, lattice, 14, "cpu")
+    model, system = VolumeModel(data, lattice, 14, 4.4), system_for(layout, lattice, 14, "cpu", False)
     image, ours = model.start_image(), []
     for _ in range(repeats):
         start = time.perf_counter()

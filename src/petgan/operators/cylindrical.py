@@ -35,6 +35,7 @@ _BAND_LINES = 48  # which keeps a band's buffers in a core's own cache
 _WIDEST_BAND_MM = 40.0
 _LONGEST_NODE_MM = 40.0
 _NODE_RISE = 1.3  # planes that the steepest line climbs along one node
+_ROUGH = 3
 _NODE_SIGMAS = 0.5  # a node's length, in deviations of the timing blur
 _SEEN = 1e-3  # a TOF bin with less weight than this at every node is left out
 _SAME_STRETCH = 0.025  # segments whose lengths differ by less share their timing weights
@@ -104,10 +105,20 @@ class Band:
 
 
 class CylindricalSystem:
-    """Projects square pixels at `xy_mm` onto a run of `bins`, in `count` subsets of interleaved views."""
+    """Projects square pixels at `xy_mm` onto a run of `bins`, in `count` subsets of interleaved views.
+
+    A `rough` one has longer nodes, which is faster and blurs the steepest lines by a few mm.
+    """
 
     def __init__(
-        self, layout: Layout, xy_mm: Coordinates, pixel_mm: float, bins: slice, count: int, device: str = "cpu"
+        self,
+        layout: Layout,
+        xy_mm: Coordinates,
+        pixel_mm: float,
+        bins: slice,
+        count: int,
+        device: str = "cpu",
+        rough: bool = False,
     ) -> None:
         geometry = layout.geometry
         self.layout, self.xy_mm, self.pixel_mm, self.bins, self.device = layout, xy_mm, pixel_mm, bins, device
@@ -115,11 +126,11 @@ class CylindricalSystem:
         self._reach_mm = float(np.hypot(*xy_mm.T).max(initial=0))
         self._radius_mm = max(layout.radius_mm or math.inf, 1.05 * self._reach_mm)
         steepest = np.abs(self.planes.difference).max() / self._radius_mm  # planes for each mm along the line
-        self.node_mm = min(_NODE_RISE / max(steepest, 1e-9), _LONGEST_NODE_MM)
+        self.node_mm = min(_NODE_RISE * (_ROUGH if rough else 1) / max(steepest, 1e-9), _LONGEST_NODE_MM)
         self.tof_bins = np.zeros(1, np.intp)  # the stored TOF bins that can see the pixels
         if tof := layout.tof:
             sigma_mm = math.hypot(tof.fwhm_mm / FWHM_PER_SIGMA, tof.bin_mm / math.sqrt(12))
-            self.node_mm = min(self.node_mm, _NODE_SIGMAS * sigma_mm)
+            self.node_mm = min(self.node_mm, _NODE_SIGMAS * sigma_mm * (2 if rough else 1))
             weights = timing_weights(tof, np.linspace(-self._reach_mm, self._reach_mm, 129))
             self.tof_bins = np.flatnonzero(weights.amax(1).numpy() >= _SEEN * float(weights.max()))
         width = min(_BAND_LINES * self.count / geometry.views, _WIDEST_BAND_MM / geometry.bin_mm)

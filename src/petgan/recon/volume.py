@@ -39,17 +39,18 @@ _LARGE_SUBSET = 2_000_000  # listed bins
 _MEMORY_SHARE = 0.8
 _LEAST_OFFSET = 1e-6
 _FEWEST_LINES = 1.5  # of trues through an average voxel, in a subset
-_FEWEST_UPDATES = 4  # in an iteration
+_FEWEST_SUBSETS = 4
+_SPARSE = 0.15  # prompts in a voxel; so few resolve nothing that longer nodes would blur
 
 
 @lru_cache(maxsize=1)
-def system_for(layout: Layout, lattice: Lattice, subsets: int, device: str) -> CylindricalSystem:
+def system_for(layout: Layout, lattice: Lattice, subsets: int, device: str, rough: bool = False) -> CylindricalSystem:
     """Built once for the frames and methods of a scan."""
     geometry, pixel_mm = layout.geometry, lattice.grid.pixel_mm
     radius_mm = np.hypot(*lattice.xy_mm.T).max(initial=0) + pixel_mm + geometry.bin_mm
     reached = np.flatnonzero(np.abs(geometry.s_mm) <= radius_mm)
     bins = slice(int(reached[0]), int(reached[-1]) + 1)
-    return CylindricalSystem(layout, lattice.xy_mm, pixel_mm, bins, subsets, device)
+    return CylindricalSystem(layout, lattice.xy_mm, pixel_mm, bins, subsets, device, rough)
 
 
 def support_of(data: ProjectionData) -> Support | None:
@@ -125,7 +126,11 @@ class _Joined:
 
 
 def together(parts: list[Subset]) -> Subset:
-    operator = _Joined(tuple(part.operator for part in parts), tuple(len(part.counts) for part in parts))
+    operators, sizes = tuple(part.operator for part in parts), tuple(len(part.counts) for part in parts)
+    operator: Operator = _Joined(operators, sizes)
+    chains = [one for one in operators if isinstance(one, Chain)]
+    if len(chains) == len(parts) and all(chain.first is chains[0].first for chain in chains):  # one blur serves all
+        operator = Chain(chains[0].first, _Joined(tuple(chain.second for chain in chains), sizes))
     counts, offset = torch.cat([part.counts for part in parts]), torch.cat([part.offset for part in parts])
     return Subset(operator, counts, offset, torch.stack([part.sensitivity for part in parts]).sum(0))
 
@@ -142,7 +147,9 @@ class VolumeModel:
         self.lattice, self.psf_fwhm_mm, self.device = lattice, psf_fwhm_mm, device
         self.planes, self._count_size = data.geometry.planes, data.count_size
         self.timing_fwhm_mm = data.layout.tof.fwhm_mm if data.layout.tof else math.inf
-        self._system = system = system_for(data.layout, lattice, subsets, device)
+        prompts = data.totals().prompts / data.count_size if data.totals else math.inf
+        sparse = prompts < _SPARSE * len(lattice.indices) * self.planes
+        self._system = system = system_for(data.layout, lattice, subsets, device, sparse)
         _check_size(data, system)
         self._blur = VolumeBlur(lattice, self.planes, psf_fwhm_mm, device)
         self._middle = torch.from_numpy(system.planes.middle).to(device)
@@ -169,15 +176,14 @@ class VolumeModel:
         self.subsets = self._enough_counts(self.trues)
 
     def _enough_counts(self, trues: float) -> list[Subset]:
-        """A voxel that a subset's few lines all miss would die, so sparse subsets are joined, and then used again."""
+        """A voxel that a subset's few lines all miss would die, so sparse subsets are joined."""
         tof, pixels = self._system.layout.tof, len(self.lattice.indices)
         length = min(math.hypot(tof.fwhm_mm, tof.bin_mm) / self.lattice.grid.pixel_mm if tof else math.inf, pixels**0.5)
         most = trues * length / (pixels * self.planes * _FEWEST_LINES)
-        count = 2 * max(int(most / 2), 1)  # in pairs, whose difference shows the noise
+        count = max(2 * int(most / 2), _FEWEST_SUBSETS)  # in pairs, whose difference shows the noise
         if count >= len(self._parts):
             return self._parts
-        joined = [together(self._parts[first::count]) for first in range(count)]
-        return joined * math.ceil(min(_FEWEST_UPDATES, len(self._parts)) / count)
+        return [together(self._parts[first::count]) for first in range(count)]
 
     def _lines(self, readers: Iterable[Reader]) -> Tensor:
         """The product of the readers on the system's run of bins: (stored planes, views, bins)."""
