@@ -209,7 +209,7 @@ def test_every_option_of_a_method_changes_its_image_and_its_sidecar():
     scan = noisy(3, geometry=SinogramGeometry(2, 28, 50, 5.0, 5.0))
     changes = {"psf_fwhm_mm": 6, "iterations": 2, "subsets": 7, "filter": "hann", "cutoff": 0.5, "post_filter_mm": 9}
     changes |= {"modules": 1, "seed": 1}
-    assert changes.keys() == MethodOptions.declared().keys() - {"weights", "weights_sha256"}
+    assert changes.keys() == MethodOptions.declared().keys() - {"weights", "weights_sha256", "uncertainty"}
     for method in Method:
         plain = reconstruct(scan, Grid(48, 4.5), made(method, 3))
         for name, value in changes.items():
