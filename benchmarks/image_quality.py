@@ -3,7 +3,8 @@
     python benchmarks/image_quality.py dose --brainweb LABELS.nii.gz...
     python benchmarks/image_quality.py paper --brainweb LABELS.nii.gz...
     python benchmarks/image_quality.py unseen --images IMAGE...
-    python benchmarks/image_quality.py ringing lesions
+    python benchmarks/image_quality.py ringing lesions maxima
+    python benchmarks/image_quality.py uncertainty [--brainweb LABELS.nii.gz...]
 
 The error is the RMS difference from the truth over the truth's RMS. The GAN gets only the corrected sinogram.
 Tuned rivals get the raw counts with their exact corrections, and their best iteration count and Gaussian filter.
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import heading, row
+from held_out import SEED as HELD_OUT_SEED
 from scipy.ndimage import maximum_filter
 
 from petgan.core.geometry import Grid, SinogramGeometry, centres_mm
@@ -28,6 +30,7 @@ from petgan.recon.run import reconstruct
 from petgan.recon.tuning import tune
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.simulation.subjects import water_map
+from petgan.training.phantoms import GENERATORS
 
 # By BrainWeb label: air, fluid, grey, white, fat, muscle, skin, skull, vessels, around fat, dura, marrow.
 BRAINWEB_UPTAKE = np.float32([0, 0, 4, 1, 0.2, 0.5, 0.5, 0.1, 0.6, 0.2, 0.2, 0.2])
@@ -169,6 +172,41 @@ def lesions(_, model):
         row(f"{counts:,.0f}", ratio, *(f"{100 * share:.0f} %" for share in shares), *(f"{k:.2f}" for k in kept))
 
 
+def maxima(_, model):
+    """The highest voxel in 3:1 spheres of 10 to 14 mm, over the true value, and its change between repeated scans."""
+    bench, repeats, ratio = CLINICAL, 4, 3
+    centres = [(0.7 * n - 7, r * np.sin(0.7 * n), r * np.cos(0.7 * n)) for r in (55, 100) for n in range(9)]
+    spheres = [bench.distance_mm(centre) < 5 + n % 3 for n, centre in enumerate(centres)]
+    activity = np.float32(bench.distance_mm((0, 0, 0), (1, 2)) < 135) + np.float32((ratio - 1) * sum(spheres))
+    scans = [bench.scan(activity, 3e5, seed)[0] for seed in range(repeats)]
+    heading("Method", "Median", "97th percentile", "Change between scans")
+    for method, filter_mm in ((Method.GAN, 0), (Method.OSEM_PSF, 0), (Method.OSEM_PSF, 4)):
+        images = [blur(bench.image(scan, method, model), filter_mm, 2 * bench.fine_mm) for scan in scans]
+        peaks = np.array([[image[sphere[::2, ::2, ::2]].max() / ratio for sphere in spheres] for image in images])
+        change = np.sqrt(np.log(peaks).var(0, ddof=1).mean())
+        row(f"{method}, {filter_mm} mm filter", *(f"{p:.2f}" for p in np.percentile(peaks, (50, 97))), f"{change:.0%}")
+
+
+def uncertainty(options, model):
+    """Within the object: how often the error is within two deviations, and how much larger it is where they are."""
+    bench, objects = replace(CLINICAL, grid=Grid(128, 2.0)), {}
+    axes = list(map(centres_mm, bench.fine_shape, bench.fine_mm))
+    for number, name in enumerate(("brain", "amyloid", "tau", "torso", "lesions", "inserts")):
+        objects[name] = GENERATORS[name](axes, np.random.default_rng((HELD_OUT_SEED, number))).activity
+    levels = (2e4, 2e5, 2e6)
+    heading("Within two deviations / error in the least over the most certain quarter", *(f"{n:,.0f}" for n in levels))
+    for name, activity in (objects | dict(brains(bench, options.brainweb))).items():
+        cells = []
+        for scan, truth in (bench.scan(activity, counts) for counts in levels):
+            method = Gan(network=model, psf_fwhm_mm=bench.psf_fwhm_mm, uncertainty=True)
+            estimate = reconstruct(scan.corrected, bench.grid, method)
+            inside = blur(truth, 8, 2 * bench.fine_mm) > 0.2 * np.median(truth[truth > 0])
+            errors, deviations = np.abs(estimate.values - truth)[inside], estimate.maps["uncertainty"][inside]
+            sure, _, _, unsure = (np.sqrt(np.mean(e**2)) for e in np.array_split(errors[deviations.argsort()], 4))
+            cells.append(f"{np.mean(errors < 2 * deviations):.1%} / {unsure / sure:.1f}")
+        row(name, *cells)
+
+
 def ringing(_, model):
     """The highest voxel in a cylinder and in its 4:1 spheres, over the true value, with the resolution misstated."""
     radius_mm, diameters_mm = CLINICAL.distance_mm((0, 3, -5), (1, 2)), (13, 17, 22, 28, 37)
@@ -188,7 +226,7 @@ def ringing(_, model):
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (dose, paper, unseen, ringing, lesions)}
+    tables = {table.__name__: table for table in (dose, paper, unseen, ringing, lesions, maxima, uncertainty)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--brainweb", nargs="+", type=Path, default=[], help="label maps")
