@@ -11,7 +11,7 @@ from petgan.core.device import release_memory
 from petgan.operators.base import AcquisitionModel, Subset
 
 _SMALLEST_STEP = 0.02  # a voxel that reached zero could never come back
-_LARGE_VOXELS = 4_000_000
+LARGE_VOXELS = 4_000_000
 _SMALLEST_VALUE = 1e-12  # denormal numbers are slow
 
 
@@ -25,7 +25,7 @@ def iterate(image: Tensor, subsets: Sequence[Subset], relaxation: float = 1.0, t
         image.addcmul_(image, step.clamp_min_((_SMALLEST_STEP - 1) / relaxation), value=relaxation)
         if total is not None:
             total += image
-    if image.numel() > _LARGE_VOXELS:
+    if image.numel() > LARGE_VOXELS:
         release_memory()
     torch.threshold_(image, 0, 0).add_(image.sign(), alpha=_SMALLEST_VALUE)
 

@@ -65,15 +65,15 @@ def reconstruct_gan(model: AcquisitionModel, method: Gan, on_iterate: OnIterate)
         assert isinstance(model, StackModel)
         return Solution(reconstruct_direct(model, network, method.modules, method.seed))
     evidence = gather_evidence(model, on_iterate)
-    outputs = generate(evidence, network.generator, model, method.seed, method.uncertainty)
-    learned, (rows, columns) = outputs[method.modules - 1], model.lattice.mask.shape
+    learned, refined, *predicted = generate(evidence, network.generator, model, method.seed, method.uncertainty)
+    learned, (rows, columns) = learned if method.modules == 1 else refined, model.lattice.mask.shape
     middle, late = evidence.inputs[1:3, : model.planes, :rows, :columns]
     image, maps = defer_to_data(learned, model, middle, late), {}
     if method.uncertainty:
         shown = unboxed(
             smooth(boxed(image, model.lattice), method.post_filter_mm, model.lattice.voxel_mm), model.lattice
         )
-        maps[UNCERTAINTY] = deviation(outputs[2], outputs[1], shown)
+        maps[UNCERTAINTY] = deviation(predicted[0], refined, shown)
         maps[DIFFERENCE] = difference_from_osem(image, middle, model) / model.unit  # a pure number
     change = (image - learned).abs_()
     facts = {
