@@ -14,7 +14,7 @@ from petgan.cli.options import with_options
 from petgan.core.errors import PetganError
 from petgan.training.options import DatasetOptions, RecipeChanges
 
-_RECIPE = "A TOML file, or compact, fine-tune, uncertainty, paper, paper-narrow, conditional-gan or deeppet."
+_RECIPE = "A TOML file, or fine-tune, uncertainty, compact, compact-2, paper, paper-narrow, conditional-gan or deeppet."
 _SHOWN = {
     "pixel": "pixel loss",
     "validation_pixel": "validation",
