@@ -257,7 +257,7 @@ def test_the_network_gets_the_input_it_was_trained_on_and_gives_the_released_ima
     scan = scan if form == "raw" else Sinogram(scan.corrected, geometry)
     model = StackModel(scan, lattice_for(scan, Grid(32, 3.0)), gan.SUBSETS, 4.0)
     evidence = gan.gather_evidence(model)
-    image = boxed(gan.generate(evidence, load_weights().generator, model, 0)[1], model.lattice)
+    image = boxed(gan.generate(evidence, load_weights("compact-1").generator, model, 0)[1], model.lattice)
     for name, found in (("inputs", evidence.inputs[:, 1:6:2, ::2, ::2]), ("image", image[1::2])):
         np.testing.assert_allclose(found * model.unit, golden[f"{form}_{name}"], rtol=2e-3, atol=1e-3)
     np.testing.assert_allclose(evidence.conditions, [*golden[f"{form}_conditions"], 0], atol=1e-4)

@@ -145,8 +145,9 @@ def test_a_doi_is_resolved_by_pooch(server, monkeypatch, prefix):
 
 def test_fetch_list_verify_and_describe(server, file):
     assert petgan("fetch", server.url, "--sha256", server.sha256, "--name", "Site").exit_code == 0
-    assert [line.split()[:2] for line in petgan("list").output.splitlines()[:2]] == [
+    assert [line.split()[:2] for line in petgan("list").output.splitlines()[:3]] == [
         ["compact", "default"],
+        ["compact-1", "shipped"],
         ["site", "downloaded"],
     ]
     assert server.sha256 in petgan("verify", "site").output

@@ -28,7 +28,7 @@ class Located(NamedTuple):
 
 
 def shipped_weights() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(SHIPPED.glob(f"*{SUFFIX}"))}
+    return dict(sorted((path.stem, path) for path in SHIPPED.glob(f"*{SUFFIX}")))
 
 
 def cached_weights() -> list[tuple[Path, list[str]]]:

@@ -31,7 +31,7 @@ class _Scale:
 
 _GROSS = _Scale(6.0, 0.0, (7.0, 14.0), 0.12, 0.0, 8.0)
 _REGIONS = _Scale(14.0, 32.0, (2.3, 3.3), 0.02, 10.0, 6.0)
-_SPOTS = _Scale(6.0, 14.0, (1.3, 2.1), 0.025, 6.5, 8.0, cold_handicap=0.8)
+_SPOTS = _Scale(6.0, 14.0, (1.3, 2.1), 0.025, 4.5, 8.0, cold_handicap=0.8)
 
 
 def defer_to_data(image: Tensor, model: AcquisitionModel, early: Tensor, late: Tensor) -> Tensor:
