@@ -80,7 +80,7 @@ def describe(
         typer.echo(json.dumps(facts, indent=2))
         return
     facts |= facts.pop("network") | facts.pop("training")
-    facts.pop("recipe", None)
+    facts = {key: value for key, value in facts.items() if not isinstance(value, dict)}  # the recipes
     for key, value in facts.items():
         console.print(f"{key:<18} {value}")
 

@@ -31,7 +31,7 @@ class _Scale:
 
 _GROSS = _Scale(6.0, 0.0, (7.0, 14.0), 0.12, 0.0, 8.0)
 _REGIONS = _Scale(14.0, 32.0, (2.3, 3.3), 0.02, 10.0, 6.0)
-_SPOTS = _Scale(6.0, 14.0, (1.3, 2.1), 0.025, 4.5, 8.0, cold_handicap=0.8)
+_SPOTS = _Scale(6.0, 24.0, (1.1, 1.9), 0.025, 4.5, 8.0, cold_handicap=1.0)
 
 
 def defer_to_data(image: Tensor, model: AcquisitionModel, early: Tensor, late: Tensor) -> Tensor:
@@ -87,7 +87,13 @@ def _moved(volume: Tensor, target: Tensor, z: Tensor, scale: _Scale, voxel_mm: t
     # Smoothing must not spill a hot organ's change into its faint surroundings, nor make a voxel negative.
     share = torch.add(volume, target, out=z).div_(level.add(change, alpha=0.5)).clamp_max_(1)
     torch.where(cold, torch.div(volume, level, out=level), share, out=share)
-    return volume.addcmul_(share.mul_(change), weight).clamp_min_(0)
+    step = share.mul_(change).mul_(weight)
+    volume.add_(step).clamp_min_(0)
+    if not scale.cold_handicap:
+        return volume
+    # More hot spots pass than cold ones, and the network had spread their activity, so each region keeps its total.
+    surplus, total = (smooth(part, _NOISE_WINDOW * scale.fwhm_mm, voxel_mm) for part in (step, volume))
+    return volume.mul_(surplus.div_(total.add_(_TINY)).neg_().add_(1).clamp_(0, 2))
 
 
 def _ramp_(values: Tensor, low: float, high: float) -> Tensor:

@@ -20,7 +20,7 @@ _LESION_WORTH = 450  # voxels of the pixel loss: about those of a lesion at 3:1,
 _LESION_REACH, _LESION_MARGIN = 7, 2  # in pixels: how far from its centre, and from its edge, a lesion is followed
 _OVERSTATED = 3  # the further weight of a maximum that is too high
 _LOOK_ALIKES, _SPOT_CELL = 2, (4, 8, 8)  # false spots counted in each patch, no two in one cell
-_FALSE_WORTH = 1 / 8  # of a lesion: a missed lesion is the graver error
+_FALSE_WORTH = 1 / 2  # of a lesion: a missed lesion is the graver error
 _WINDOW, _SIGMA = 11, 1.5  # SSIM's Gaussian window, in pixels
 
 
@@ -52,7 +52,8 @@ def lesion_loss(output: Tensor, batch: Batch) -> Tensor:
     error, peak = found - true, (true * near).amax(1).maximum(level[batch.lesions > 0])
     mean, total = ((error * region).sum(1) / core.sum(1) / peak for region in (core, near))
     maximum = ((found * near).amax(1) - (true * near).amax(1)) / peak
-    costs = mean**2 + total**2 / 4 + maximum**2 / 4 + _OVERSTATED * maximum.relu() ** 2
+    # The fourth power makes erasing a lesion cost far more than understating it.
+    costs = 4 * mean**4 + mean**2 / 4 + total**2 / 8 + maximum**2 / 8 + _OVERSTATED * maximum.relu() ** 2
 
     ceiling = _highest(batch.target, 2)
     false = weight * ((output - ceiling).relu() / (ceiling + 2 * level).clamp_min(1e-6)).square()
