@@ -1,6 +1,6 @@
 """The GAN's error beside OSEM's, on simulated scans of objects that it was never trained on.
 
-    python benchmarks/image_quality.py dose --brainweb LABELS.nii.gz...
+    python benchmarks/image_quality.py dose dose_3d --brainweb LABELS.nii.gz...
     python benchmarks/image_quality.py paper --brainweb LABELS.nii.gz...
     python benchmarks/image_quality.py unseen --images IMAGE...
     python benchmarks/image_quality.py ringing lesions maxima
@@ -18,19 +18,24 @@ import numpy as np
 from harness import heading, row
 from held_out import SEED as HELD_OUT_SEED
 from scipy.ndimage import maximum_filter
+from skimage.measure import block_reduce
 
 from petgan.core.geometry import Grid, SinogramGeometry, centres_mm
 from petgan.core.image import Image
 from petgan.io.images.registry import read_image
 from petgan.networks.weights import load_weights
+from petgan.operators.base import boxed
 from petgan.operators.blur import blur
 from petgan.operators.resampling import resample
+from petgan.recon.em import iterate
 from petgan.recon.methods import Gan, Method, OsemPsf
-from petgan.recon.run import reconstruct
+from petgan.recon.run import reconstruct, solve
 from petgan.recon.tuning import tune
+from petgan.recon.volume import VolumeModel
 from petgan.simulation.acquisition import Protocol, acquire
 from petgan.simulation.subjects import water_map
 from petgan.training.phantoms import GENERATORS
+from petgan.training.volume_scans import scan_volume
 
 # By BrainWeb label: air, fluid, grey, white, fat, muscle, skin, skull, vessels, around fat, dura, marrow.
 BRAINWEB_UPTAKE = np.float32([0, 0, 4, 1, 0.2, 0.5, 0.5, 0.1, 0.6, 0.2, 0.2, 0.2])
@@ -109,6 +114,34 @@ def dose(options, model):
             ours = error(CLINICAL.image(scans[rung][0], Method.GAN, model), scans[rung][1])
             factors.append(np.exp(np.interp(-ours, -rival, np.log(ladder))) / ladder[rung])
             row(name, f"{ladder[rung]:,.0f}", f"{ours:.3f}", f"{rival[rung]:.3f}", f"{factors[-1]:.1f}")
+    print(f"\nDose factor: geometric mean {np.exp(np.log(factors).mean()):.2f}, lowest {min(factors):.2f}")
+
+
+def dose_3d(options, model):
+    """The same on a short 3D scanner with time of flight, whose corrections are exact. Both methods get its counts."""
+    bench = replace(CLINICAL, geometry=replace(CLINICAL.geometry, planes=25), grid=Grid(120, 2.0))
+    ladder, factors, voxel_mm = 2e4 * 4.0 ** np.arange(4), [], 2 * bench.fine_mm
+    heading("Brain", "Timing, mm", "Trues a plane", "GAN", "Tuned OSEM-PSF", "Dose factor")
+    for name, activity in brains(bench, options.brainweb):
+        mu = water_map(Image(activity, np.diag([*bench.fine_mm[::-1], 1]))).values
+        volumes = (activity, blur(activity, bench.psf_fwhm_mm, bench.fine_mm), mu)
+        truth, seen, mu = (block_reduce(volume, 2, np.mean) for volume in volumes)
+        ours, rival = [], []
+        for counts in ladder:
+            protocol = Protocol(bench.geometry, bench.psf_fwhm_mm, 2 * counts * bench.geometry.planes, 0.8)
+            data, lattice = scan_volume(seen, mu, bench.grid, protocol, np.random.default_rng(HELD_OUT_SEED))
+            scan, errors = VolumeModel(data, lattice, 14, bench.psf_fwhm_mm), []
+            ours.append(error(solve(scan, Gan(network=model, psf_fwhm_mm=bench.psf_fwhm_mm)).values, truth))
+            image = scan.start_image()
+            while len(errors) < 3 or min(errors[-2:]) == min(errors):
+                iterate(image, scan.subsets)
+                values = lattice.on_grid(boxed(image, lattice).numpy() * scan.unit)
+                errors.append(min(error(blur(values, mm, voxel_mm), truth) for mm in (0, 2, 2.5, 3, 3.5, 4, 5, 6)))
+            rival.append(min(errors))
+        for rung in (0, 1):
+            factors.append(np.exp(np.interp(-ours[rung], -np.array(rival), np.log(ladder))) / ladder[rung])
+            figures = f"{ours[rung]:.3f}", f"{rival[rung]:.3f}", f"{factors[-1]:.1f}"
+            row(name, f"{scan.timing_fwhm_mm:.0f}", f"{ladder[rung]:,.0f}", *figures)
     print(f"\nDose factor: geometric mean {np.exp(np.log(factors).mean()):.2f}, lowest {min(factors):.2f}")
 
 
@@ -226,7 +259,7 @@ def ringing(_, model):
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (dose, paper, unseen, ringing, lesions, maxima, uncertainty)}
+    tables = {table.__name__: table for table in (dose, dose_3d, paper, unseen, ringing, lesions, maxima, uncertainty)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--brainweb", nargs="+", type=Path, default=[], help="label maps")

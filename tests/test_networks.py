@@ -167,12 +167,10 @@ def test_the_lesion_loss_sees_a_lesions_mean_total_and_maximum_and_false_spots()
         return float(losses.lesion_loss(output, batch)) * flat.numel() / 450
 
     assert loss() == 0
-    assert loss((np.s_[3:6, 5:8, 5:8], -3)) == pytest.approx(0.75**2 * (1 + 1 / 4 + 1 / 4))
-    assert loss(((4, 6, 9), -1)) == pytest.approx((1 / 27 / 4) ** 2 / 4)  # beside it: the total alone
-    assert loss(((4, 6, 6), 2), ((4, 6, 5), -2)) == pytest.approx(0.5**2 / 4 + 3 * 0.5**2 + (2 / 6) ** 2 / 8)
-    assert loss(((4, 20, 20), 3), ((4, 25, 5), -1)) == pytest.approx(
-        1 / 8
-    )  # a false hot spot; the cold one is not its job
+    assert loss((np.s_[3:6, 5:8, 5:8], -3)) == pytest.approx(4 * 0.75**4 + 0.75**2 * (1 / 4 + 1 / 8 + 1 / 8))
+    assert loss(((4, 6, 9), -1)) == pytest.approx((1 / 27 / 4) ** 2 / 8)  # beside it: the total alone
+    assert loss(((4, 6, 6), 2), ((4, 6, 5), -2)) == pytest.approx(0.5**2 / 8 + 3 * 0.5**2 + (2 / 6) ** 2 / 2)
+    assert loss(((4, 20, 20), 3), ((4, 25, 5), -1)) == pytest.approx(1 / 2)  # a false hot spot; not a cold one
 
 
 def test_the_likelihood_is_best_where_the_deviation_is_the_rms_error():

@@ -13,31 +13,23 @@ from ball_scan import SMALL, petgan, write_scan
 from PIL import Image as Picture
 from test_methods import GRID, noisy
 
-from petgan.networks.presets import build_generator
-from petgan.networks.weights import load_weights, save_weights
+from petgan.core.geometry import SinogramGeometry, centres_mm
 from petgan.operators.base import boxed, unboxed
+from petgan.operators.blur import blur
 from petgan.recon import gan
 from petgan.recon.grid import lattice_for
 from petgan.recon.methods import Gan
 from petgan.recon.run import reconstruct
 from petgan.recon.stack import StackModel
 from petgan.recon.uncertainty import difference_from_osem
+from petgan.simulation.acquisition import Protocol, acquire
+from petgan.training.phantoms import GENERATORS
 
 INSIDE = disc(80, 3.0, (6, -4), 60)
 
 
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    """The shipped generator with an untrained head."""
-    shipped, path = load_weights(), tmp_path_factory.mktemp("weights") / "w.safetensors"
-    generator = build_generator(replace(shipped.config, uncertainty_width=8))
-    generator.load_state_dict(shipped.generator.state_dict(), strict=False)
-    save_weights(path, generator)
-    return str(path)
-
-
-def test_the_maps_are_written_like_the_image_and_leave_it_alone(tmp_path, weights):
-    command = ("reconstruct", write_scan(tmp_path / "scan.hs", [0, 1, 100]), *SMALL, "--weights", weights, "-o")
+def test_the_maps_are_written_like_the_image_and_leave_it_alone(tmp_path):
+    command = ("reconstruct", write_scan(tmp_path / "scan.hs", [0, 1, 100]), *SMALL, "-o")
     assert petgan(*command, tmp_path / "out", "--uncertainty").exit_code == 0
     image, deviation, difference = (
         nib.load(tmp_path / f"out/{n}.nii.gz") for n in ("image", "uncertainty", "difference")
@@ -81,8 +73,22 @@ def test_weights_without_a_head_are_refused_with_a_remedy(tmp_path, name):
     assert not (tmp_path / "o").exists()
 
 
-def test_the_deviation_grows_where_the_data_or_a_filter_change_the_image(monkeypatch, weights):
-    method = Gan(psf_fwhm_mm=0, weights=weights, uncertainty=True)
+@pytest.mark.parametrize(("name", "trues"), [("brain", 4e5), ("amyloid", 4e6), ("lesions", 1e6)])
+def test_about_95_percent_of_errors_are_within_two_deviations(name, trues):
+    rng, geometry = np.random.default_rng(2718), SinogramGeometry(8, 84, 100, 3.0, 3.0)
+    activity = GENERATORS[name]([centres_mm(count, 1.5) for count in (16, 160, 160)], rng).activity
+    truth = activity.reshape(8, 2, 80, 2, 80, 2).mean((1, 3, 5))
+    scan = acquire(activity, 1.5, Protocol(geometry, 5.0, trues), rng).corrected
+    estimate = reconstruct(scan, GRID, Gan(psf_fwhm_mm=5, uncertainty=True))
+    inside = blur(truth, 8, (3, 3, 3)) > 0.15
+    errors, deviations = np.abs(estimate.values - truth)[inside], estimate.maps["uncertainty"][inside]
+    assert 0.9 < np.mean(errors < 2 * deviations) < 0.99
+    sure, *_, unsure = (np.sqrt(np.mean(part**2)) for part in np.array_split(errors[deviations.argsort()], 4))
+    assert unsure > 2 * sure
+
+
+def test_the_deviation_grows_where_the_data_or_a_filter_change_the_image(monkeypatch):
+    method = Gan(psf_fwhm_mm=0, uncertainty=True)
     monkeypatch.setattr(gan, "defer_to_data", lambda image, *_: image)
     plain = reconstruct(noisy(3), GRID, method)
     filtered = reconstruct(noisy(3), GRID, replace(method, post_filter_mm=12))
