@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from petgan.operators.blur import smooth
 from petgan.recon.em import LARGE_VOXELS
 
 _NOISE_WINDOW = 8  # the gradient's variance is averaged over this many widths
+_FEWEST_PIXELS = 2.25  # in the width that smooths a change, lest coarse pixels let EM's noise through
+_LEVEL_FWHM_MM, _MOST_LEVEL_CHANGE = 100.0, 0.025
 _TINY = 1e-20
 
 
@@ -31,7 +34,7 @@ class _Scale:
 
 _GROSS = _Scale(6.0, 0.0, (7.0, 14.0), 0.12, 0.0, 8.0)
 _REGIONS = _Scale(14.0, 32.0, (2.3, 3.3), 0.02, 10.0, 6.0)
-_SPOTS = _Scale(6.0, 24.0, (1.1, 1.9), 0.025, 4.5, 8.0, cold_handicap=1.0)
+_SPOTS = _Scale(6.0, 14.0, (1.2, 2.0), 0.035, 4.5, 8.0, cold_handicap=0.9)
 
 
 def defer_to_data(image: Tensor, model: AcquisitionModel, early: Tensor, late: Tensor) -> Tensor:
@@ -42,6 +45,7 @@ def defer_to_data(image: Tensor, model: AcquisitionModel, early: Tensor, late: T
     lattice, voxel_mm = model.lattice, model.lattice.voxel_mm
     gradient, noise = _gradient_and_noise(image, model)
     inside, volume = torch.from_numpy(lattice.mask).to(image)[None], boxed(image, lattice)
+    volume *= _level_factor(volume, gradient, model)
     # EM has not converged after three iterations, so its early image counts only as far as its late one agrees.
     agreed = early.clamp(torch.minimum(volume, late), torch.maximum(volume, late))
     for scale, target in ((_GROSS, late), (_REGIONS, late), (_SPOTS, agreed)):
@@ -57,6 +61,13 @@ def _gradient_and_noise(image: Tensor, model: AcquisitionModel) -> tuple[Tensor,
     for number, subset in enumerate(model.subsets):
         halves[number % 2] += subset.back_projected_ratio(image).sub_(subset.sensitivity)
     return boxed(halves[0] + halves[1], model.lattice), boxed(halves[0].sub_(halves[1]), model.lattice)
+
+
+def _level_factor(volume: Tensor, gradient: Tensor, model: AcquisitionModel) -> Tensor:
+    """One EM step for whole regions. A network that expects lesions reads a little high where counts are few."""
+    sensitivity = boxed(reduce(torch.add, (subset.sensitivity for subset in model.subsets)), model.lattice)
+    step, scale = (smooth(volume * part, _LEVEL_FWHM_MM, model.lattice.voxel_mm) for part in (gradient, sensitivity))
+    return step.div_(scale.add_(_TINY)).clamp_(-_MOST_LEVEL_CHANGE, _MOST_LEVEL_CHANGE).add_(1)
 
 
 def _z_scores(gradient: Tensor, noise: Tensor, inside: Tensor, scale: _Scale, voxel_mm: tuple[float, ...]) -> Tensor:
@@ -76,7 +87,7 @@ def _moved(volume: Tensor, target: Tensor, z: Tensor, scale: _Scale, voxel_mm: t
     """Overwrites `volume` and `z`."""
     if z.abs().max() <= scale.significance[0]:
         return volume
-    width_mm = scale.smoothing_mm or scale.fwhm_mm
+    width_mm = max(scale.smoothing_mm, _FEWEST_PIXELS * voxel_mm[1]) if scale.smoothing_mm else scale.fwhm_mm
     change, level = smooth(target - volume, width_mm, voxel_mm), smooth(volume, width_mm, voxel_mm).add_(_TINY)
     cold = change <= 0
     _ramp_(torch.where(cold, -scale.cold_handicap - z, z, out=z), *scale.significance)
