@@ -58,7 +58,7 @@ class LossWeights:
         return bool(self.style or self.content)
 
 
-LOSSES = tuple(loss.name for loss in fields(LossWeights))
+LOSSES: tuple[str, ...] = tuple(loss.name for loss in fields(LossWeights))
 PAPER_LOSSES = LossWeights(adversarial=1, pixel=1, feature=10, style=1e-4, content=1e-4, ssim=5)
 
 
